@@ -1,0 +1,50 @@
+"""The errors that snugtune raises on purpose. Each says what went wrong and how to fix it."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class SnugtuneError(Exception):
+    """A run failed."""
+
+    exit_code = 1
+
+    def __init__(self, message: str, fix: str = "") -> None:
+        super().__init__(message, fix)
+        self.message = message
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.message}\n{self.fix}" if self.fix else self.message
+
+
+class InputError(SnugtuneError):
+    """A model, file or option cannot be used as given."""
+
+    exit_code = 2
+
+
+class DoesNotFitError(SnugtuneError):
+    """No way of running the job fits the machine."""
+
+    exit_code = 3
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the nearest choices, with a trailing space, or nothing if none is near."""
+    near = difflib.get_close_matches(word, list(choices), n=3, cutoff=0.6)
+    return f"Did you mean {' or '.join(near)}? " if near else ""
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise InputError(
+            f"{purpose} needs the {package} package, which is not installed.",
+            f'Run: pip install {package}   (or, in a checkout of snugtune: pip install ".[{extra}]")',
+        ) from error

@@ -1,0 +1,15 @@
+"""Something that the user should know about their data, plan or run."""
+
+from typing import Literal
+
+from snugtune.spec.base import Spec
+
+Severity = Literal["error", "warning", "note"]
+
+
+class Finding(Spec):
+    code: str
+    severity: Severity
+    message: str
+    fix: str = ""
+    line: int | None = None

@@ -1,0 +1,61 @@
+"""What is learned: the model, the data and the recipe."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from snugtune.spec.base import Spec
+
+Count = Annotated[int, Field(ge=1, le=10**9)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Job(Spec):
+    """Every field is a flag of the same name. `None` takes a default from the model or the data."""
+
+    model: str = Field(min_length=1)
+    data: str | None = None
+    tokenizer: str | None = None
+
+    # Reading the data
+    prompt: str | None = None
+    response: str | None = None
+    skip_bad_rows: bool = False
+    repair_tokenizer: bool = True
+    max_length: Annotated[int, Field(ge=2, le=2**24)] | None = None
+    max_target_length: Annotated[int, Field(ge=1, le=2**24)] | None = None
+    eval: bool = True
+    eval_data: str | None = None
+
+    # What is trained
+    method: Literal["lora"] = "lora"
+    rank: Annotated[int, Field(ge=1, le=4096)] = 16
+    alpha: Annotated[float, Field(gt=0)] | None = None
+    targets: tuple[str, ...] | None = None
+
+    # The recipe
+    lr: Annotated[float, Field(ge=0)] | None = None
+    epochs: Annotated[float, Field(gt=0, le=10**6)] | None = None
+    max_steps: Count | None = None
+    batch_size: Count | None = None
+    schedule: Literal["linear", "cosine", "constant"] = "linear"
+    warmup: Share = 0.05
+    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
+    label_smoothing: Share = 0.0
+    dropout: Share | None = None
+    lora_dropout: Share = 0.0
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+
+    # Choices that may change the result
+    quantize: Literal["auto", "none"] = "auto"
+    optimizer: Literal["auto", "adamw"] = "auto"
+
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _split_targets(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            value = [name.strip() for name in value.split(",") if name.strip()]
+        if value is not None and not value:
+            raise ValueError("name at least one layer, or leave it out to adapt all linear layers")
+        return value
