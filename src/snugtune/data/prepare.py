@@ -1,0 +1,189 @@
+"""From a job's data to the tokens that it trains on."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from snugtune.data.corpus import Corpus
+from snugtune.data.reading.source import open_source
+from snugtune.data.tokenizer import (
+    check_token,
+    check_vocabulary,
+    ensure_chat_template,
+    ensure_end_token,
+    load_tokenizer,
+)
+from snugtune.data.tokens import showing, split, stopping
+from snugtune.data.tokens.chat_format import ChatFormat, TemplateRefusal
+from snugtune.data.tokens.encoder import Encoder
+from snugtune.data.tokens.fitting import Fitted, fit
+from snugtune.data.tokens.limits import check_limits, choose_limits
+from snugtune.data.tokens.store import Kind, Store
+from snugtune.data.tokens.tokenizing import Part, repair_if_lossy, tokenize
+from snugtune.spec.data_report import DataReport
+from snugtune.spec.errors import InputError
+from snugtune.spec.findings import Finding
+from snugtune.spec.job import Job
+from snugtune.spec.model_facts import ModelFacts
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_SEVERITY_ORDER = {"error": 0, "warning": 1, "note": 2}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    train: Corpus
+    held_out: Corpus | None
+    # Repaired where the data needed it, and with the chat template that was used.
+    tokenizer: PreTrainedTokenizerBase
+    # Trained tokens that the model has never learned to write. Their rows of the head must be trained.
+    new_token_ids: tuple[int, ...]
+    stop_ids: tuple[int, ...]
+    # For an encoder-decoder this limits the source alone.
+    max_length: int
+    max_target_length: int | None
+    report: DataReport
+
+
+def prepare(job: Job, model: ModelFacts, *, show: int = 0) -> Prepared:
+    findings = check_limits(job, model)
+    parts = _open_parts(job)
+    tokenizer = load_tokenizer(job)
+    check_vocabulary(tokenizer, model)
+    ensure_end_token(tokenizer, model)
+    had_template = bool(tokenizer.chat_template)
+    tokenizer, new_ids, repair_findings = repair_if_lossy(tokenizer, parts, job, model)
+    ensure_chat_template(tokenizer, model)
+    encoder = Encoder(tokenizer)
+    end_id = _end_id(encoder, model)
+
+    stores = [tokenize(encoder, part, job, model) for part in parts]
+    for part, store in zip(parts, stores, strict=True):
+        check_token(tokenizer, model, store.largest_id)
+        read = [Finding(**finding) for finding in store.notes["findings"]]
+        _require_examples(store, part, read)
+        findings += [finding for finding in read if finding not in findings]
+    findings += repair_findings
+
+    limits = choose_limits(job, model, [store.table for store in stores])
+    before, after = encoder.frame()
+    fitted: list[Fitted] = []
+    for part, store in zip(parts, stores, strict=True):
+        fitted.append(fit(store, limits, (len(before), len(after)), model, part.name))
+        _require_examples(fitted[-1].store, part, fitted[-1].findings)
+        findings += fitted[-1].findings
+
+    data = fitted[0].store
+    whole = data.corpus()
+    is_split = job.eval and len(parts) == 1
+    train, held_out = _split(whole, data, job.seed, findings) if is_split else (whole, None)
+    if len(parts) > 1:
+        held_out = fitted[1].store.corpus()
+        findings += split.overlap_findings(data.table, fitted[1].store.table, parts[1].name)
+
+    has_chat = bool((data.table["kind"] == Kind.CONVERSATION).any())
+    if has_chat and not had_template:
+        message = "The model has no chat template, so it gets a plain one, which is saved with the result."
+        findings.append(Finding(code="chat-template-added", severity="note", message=message))
+    if has_chat and stopping.is_never_trained(encoder, job, model, end_id):
+        new_ids.add(end_id)
+        message = (
+            f"The chat template ends a turn with {encoder.decode([end_id])}, which is not among the "
+            "model's own end tokens. Its row is trained beside the adapter, and generation stops there."
+        )
+        findings.append(Finding(code="untrained-end-token", severity="note", message=message))
+
+    report = DataReport(
+        shape=stores[0].notes["shape"],
+        examples=len(whole),
+        held_out=len(held_out) if held_out else 0,
+        held_out_is_split=is_split and held_out is not None,
+        dropped=stores[0].notes["dropped"] + fitted[0].dropped,
+        truncated=fitted[0].truncated,
+        tokens=len(data.tokens),
+        trained_tokens=int(whole.trained_counts.sum(dtype=np.int64)),
+        max_length=limits.max_length,
+        max_target_length=limits.max_target_length,
+        findings=tuple(sorted(findings, key=lambda finding: _SEVERITY_ORDER[finding.severity])),
+        shown=tuple(showing.shown_example(encoder, whole, index) for index in range(min(show, len(whole)))),
+        histogram=showing.histogram(data.table["length"]),
+    )
+    return Prepared(
+        train=train,
+        held_out=held_out,
+        tokenizer=tokenizer,
+        new_token_ids=_trained_among(new_ids, data, held_out if is_split else None),
+        stop_ids=stopping.stop_ids(encoder, model, end_id),
+        max_length=limits.max_length,
+        max_target_length=limits.max_target_length,
+        report=report,
+    )
+
+
+def _open_parts(job: Job) -> list[Part]:
+    """The training data, then the held-out data if it has a file of its own."""
+    if job.data is None:
+        raise InputError("No data was given.", "Name a file, a folder or a hub data set after the model.")
+    source = open_source(job.data, prompt=job.prompt, response=job.response, skip_bad_rows=job.skip_bad_rows)
+    parts = [Part(source, job.data, source.fingerprint())]
+    if job.eval and job.eval_data is not None:
+        held_out = open_source(
+            job.eval_data,
+            prompt=job.prompt,
+            response=job.response,
+            skip_bad_rows=job.skip_bad_rows,
+            part="held_out",
+        )
+        parts.append(Part(held_out, job.eval_data, f"held out {held_out.fingerprint()}"))
+    elif job.eval and source.held_out is not None:
+        parts.append(
+            Part(source.held_out, f"the validation part of {job.data}", source.held_out.fingerprint())
+        )
+    return parts
+
+
+def _end_id(encoder: Encoder, model: ModelFacts) -> int:
+    """The token that training puts after an answer."""
+    if model.is_seq2seq:
+        return encoder.tokenizer.eos_token_id
+    try:
+        return encoder.tokenizer.convert_tokens_to_ids(ChatFormat(encoder).end_token)
+    except TemplateRefusal as refusal:
+        raise InputError(
+            f"The tokenizer's chat template fails on a plain question and answer: {refusal}",
+            "Mend or remove the template in the tokenizer's folder, or pass another --tokenizer.",
+        ) from refusal
+
+
+def _require_examples(store: Store, part: Part, findings: list[Finding]) -> None:
+    if not len(store.table):
+        reasons = [finding for finding in findings if finding.severity != "note"]
+        raise InputError(
+            " ".join([f"No example is left in {part.name}.", *(each.message for each in reasons)]),
+            " ".join(each.fix for each in reasons if each.fix),
+        )
+
+
+def _split(whole: Corpus, data: Store, seed: int, findings: list[Finding]) -> tuple[Corpus, Corpus | None]:
+    rows = split.held_out_rows(data.table, seed)
+    if len(rows):
+        return whole.select(np.delete(whole.rows, rows)), whole.select(rows)
+    reason = "are too few" if len(whole) < split.FEWEST_TO_SPLIT else "are too much alike"
+    message = f"The examples {reason} to hold any out, so the tuned model is not compared with the base."
+    fix = "Pass --eval-data FILE to compare them."
+    findings.append(Finding(code="nothing-held-out", severity="note", message=message, fix=fix))
+    return whole, None
+
+
+def _trained_among(ids: set[int], data: Store, split_off: Corpus | None) -> tuple[int, ...]:
+    only_scored: Counter[int] = Counter()
+    if ids and split_off is not None:
+        for tokens, trained in map(split_off.example, range(len(split_off))):
+            only_scored.update(tokens[trained].tolist())
+    return tuple(token for token in sorted(ids) if data.trained_ids.get(token, 0) > only_scored[token])

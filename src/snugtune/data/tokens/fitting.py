@@ -1,0 +1,150 @@
+"""Fitting examples to the limits: cutting conversations, and splitting documents into windows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snugtune.data.tokens.limits import Limits
+from snugtune.data.tokens.notices import counted
+from snugtune.data.tokens.store import Kind, Store, Writer, cached, key_of
+from snugtune.spec.findings import Finding
+from snugtune.spec.model_facts import ModelFacts
+
+_COPY_TOKENS = 1 << 20
+
+# Token ids, their loss mask, and how many of them are the source.
+Piece = tuple[NDArray[np.int32], NDArray[np.bool_], int]
+
+
+@dataclass(frozen=True)
+class Fitted:
+    store: Store
+    truncated: int = 0
+    dropped: int = 0
+    findings: list[Finding] = field(default_factory=list)
+
+
+def fit(whole: Store, limits: Limits, frame: tuple[int, int], model: ModelFacts, subject: str) -> Fitted:
+    """`frame` counts the special tokens that the tokenizer puts before and after a text."""
+    table = whole.table
+    if limits.max_target_length is None:
+        too_long = table["length"] > limits.max_length
+    else:
+        targets = table["length"] - table["source_length"]
+        too_long = (table["source_length"] > limits.max_length) | (targets > limits.max_target_length)
+    if not too_long.any():
+        return Fitted(whole)
+    cutter = _Cutter(whole, limits, frame)
+    store = cached(key_of(whole.key, limits), lambda writer: cutter.write(np.flatnonzero(too_long), writer))
+    outcomes = store.notes
+    findings = [
+        _finding(outcome, table[rows], limits, model, subject) for outcome, rows in outcomes.items() if rows
+    ]
+    truncated = len({*outcomes["truncated"], *outcomes["source-truncated"], *outcomes["target-truncated"]})
+    return Fitted(store, truncated, len(outcomes["answer-cut-away"]), findings)
+
+
+class _Cutter:
+    def __init__(self, whole: Store, limits: Limits, frame: tuple[int, int]) -> None:
+        self._whole, self._limits = whole, limits
+        self._before, self._after = frame
+        self._outcomes: dict[str, list[int]] = {}
+
+    def write(self, too_long: NDArray[np.int64], writer: Writer) -> dict[str, Any]:
+        """Write every example, and return the rows that each outcome befell."""
+        self._outcomes = {outcome: [] for outcome in _OUTCOMES}
+        whole = self._whole
+        offsets = whole.corpus().offsets
+        done = 0
+        for row in [*too_long.tolist(), len(whole.table)]:
+            while done < row:
+                end = int(np.clip(np.searchsorted(offsets, offsets[done] + _COPY_TOKENS), done + 1, row))
+                span = slice(offsets[done], offsets[end])
+                writer.add(whole.tokens[span], whole.trained[span], whole.table[done:end])
+                done = end
+            if row < len(whole.table):
+                span = slice(offsets[row], offsets[row + 1])
+                for tokens, trained, source_length in self._pieces(
+                    row, whole.tokens[span], whole.trained[span]
+                ):
+                    entry = whole.table[row : row + 1].copy()
+                    entry["length"], entry["source_length"] = len(tokens), source_length
+                    entry["trained_count"] = trained.sum()
+                    writer.add(tokens, trained, entry)
+                done = row + 1
+        return self._outcomes
+
+    def _pieces(self, row: int, tokens: NDArray[np.int32], trained: NDArray[np.bool_]) -> Iterator[Piece]:
+        kind, limit = self._whole.table["kind"][row], self._limits.max_length
+        if kind == Kind.DOCUMENT:
+            self._outcomes["split-into-windows"].append(row)
+            yield from self._windows(tokens)
+        elif kind != Kind.CONVERSATION:
+            yield self._cut_pair(row, tokens)
+        elif not trained[:limit].any():
+            self._outcomes["answer-cut-away"].append(row)
+        else:
+            # Losing only the newline after the last end token costs nothing.
+            if trained[limit:].any():
+                self._outcomes["truncated"].append(row)
+            yield tokens[:limit], trained[:limit], 0
+
+    def _windows(self, tokens: NDArray[np.int32]) -> Iterator[Piece]:
+        """Each token is trained once. A window opens with the start token, or else the token before it."""
+        step = self._limits.max_length - 1
+        for start in range(1, len(tokens), step):
+            lead = tokens[0] if self._before else tokens[start - 1]
+            window = np.concatenate([[lead], tokens[start : start + step]])
+            yield window, np.arange(len(window)) > 0, 0
+
+    def _cut_pair(self, row: int, tokens: NDArray[np.int32]) -> Piece:
+        entry, limit = self._whole.table[row], self._limits.max_length
+        source, target = tokens[: entry["source_length"]], tokens[entry["source_length"] :]
+        if len(source) > limit:
+            self._outcomes["source-truncated"].append(row)
+            # In a dialogue the question comes last, so the oldest turns go.
+            from_end = limit - self._before if entry["kind"] == Kind.PAIR_WITH_HISTORY else self._after
+            source = np.concatenate([source[: limit - from_end], source[len(source) - from_end :]])
+        kept_target = target[: self._limits.max_target_length]
+        if len(kept_target) < len(target):
+            self._outcomes["target-truncated"].append(row)
+        return (
+            np.concatenate([source, kept_target]),
+            np.arange(len(source) + len(kept_target)) >= len(source),
+            len(source),
+        )
+
+
+_OUTCOMES = {
+    "answer-cut-away": "{count} dropped, since the limit of {limit} tokens leaves nothing of the answer",
+    "truncated": "{count} cut at {limit} tokens, losing the end of an answer or later turns",
+    "source-truncated": "{count} cut to {limit} tokens of source, with the answer kept",
+    "target-truncated": "{count} cut to {limit} tokens of answer, with no end token",
+    "split-into-windows": "{count} split into windows of {limit} tokens, losing no token",
+}
+
+
+def _finding(outcome: str, rows: NDArray[Any], limits: Limits, model: ModelFacts, subject: str) -> Finding:
+    flag, limit, lengths = "--max-length", limits.max_length, rows["length"]
+    if outcome == "source-truncated":
+        lengths = rows["source_length"]
+    elif outcome == "target-truncated":
+        flag, limit = "--max-target-length", limits.max_target_length or 0
+        lengths = rows["length"] - rows["source_length"]
+    is_document = outcome == "split-into-windows"
+    count = f"{counted(len(rows), 'document' if is_document else 'example')} of {subject}"
+    verb, line = "was" if len(rows) == 1 else "were", int(rows["line"][0])
+    message = _OUTCOMES[outcome].format(count=f"{count} {verb}", limit=limit)
+    if is_document:
+        return Finding(code=outcome, severity="note", message=f"{message}.")
+    needed = int(lengths.max())
+    fix = f"{flag} {needed} keeps {'it' if len(rows) == 1 else 'them'} whole."
+    if model.max_positions is not None and needed > model.max_positions:
+        fix = f"The longest has {needed} tokens and the model takes {model.max_positions}: shorten such rows."
+        if limit < model.max_positions:
+            fix += f" {flag} {model.max_positions} keeps the most."
+    message = f"{message} ({'' if len(rows) == 1 else 'first '}at line {line})."
+    return Finding(code=outcome, severity="warning", message=message, fix=fix, line=line)

@@ -1,0 +1,114 @@
+"""What a chat template can write and how it ends a turn, found by rendering made-up conversations."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from snugtune.data.records import Message
+from snugtune.data.tokens.encoder import Encoder
+from snugtune.data.tokens.templates import plain_chat_template
+from snugtune.data.tokens.turns import Tools
+
+# Digits, so that a template that changes letter case still shows them.
+_QUESTION, ANSWER, _PROBE = "7310000137", "7320000237", "7330000337"
+_ASKED: Message = {"role": "user", "content": _QUESTION}
+_ANSWERED: Message = {"role": "assistant", "content": ANSWER}
+_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "look_up",
+        "description": _PROBE,
+        "parameters": {
+            "type": "object",
+            "properties": {"key": {"type": "string", "description": "What to look up."}},
+            "required": ["key"],
+        },
+    },
+}
+# Mistral's templates refuse a call id that is not nine characters long.
+_CALL_ID = "call00001"
+_CALLED: Message = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [
+        {"id": _CALL_ID, "type": "function", "function": {"name": "look_up", "arguments": {"key": _PROBE}}}
+    ],
+}
+_RESULT: Message = {"role": "tool", "content": _PROBE, "name": "look_up", "tool_call_id": _CALL_ID}
+
+
+class TemplateRefusal(Exception):
+    """The chat template raised an error for a conversation."""
+
+
+class TemplateTraits:
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+        self._stand_in = None if encoder.tokenizer.chat_template else plain_chat_template(encoder)
+
+    def render(self, messages: Sequence[Message], tools: Tools = (), *, as_prompt: bool = False) -> str:
+        try:
+            return self._encoder.tokenizer.apply_chat_template(
+                list(messages),
+                tools=list(tools) or None,
+                chat_template=self._stand_in,
+                add_generation_prompt=as_prompt,
+                tokenize=False,
+            )
+        except Exception as error:  # A template is someone else's program, and may raise anything.
+            raise TemplateRefusal(str(error) or type(error).__name__) from error
+
+    def _shows_probe(self, messages: list[Message], tools: Tools = ()) -> bool:
+        try:
+            return _PROBE in self.render(messages, tools, as_prompt=messages[-1]["role"] != "assistant")
+        except TemplateRefusal:
+            return False
+
+    @cached_property
+    def writes_system(self) -> bool:
+        return self._shows_probe([{"role": "system", "content": _PROBE}, _ASKED])
+
+    @cached_property
+    def writes_tools(self) -> bool:
+        return self._shows_probe([_ASKED], [_TOOL])
+
+    @cached_property
+    def writes_calls(self) -> bool:
+        return self._shows_probe([_ASKED, _CALLED], self._bare_tools)
+
+    @cached_property
+    def writes_results(self) -> bool:
+        call = {**_CALLED["tool_calls"][0], "function": {"name": "look_up", "arguments": {"key": ANSWER}}}
+        called = {**_CALLED, "tool_calls": [call]} if self.writes_calls else _ANSWERED
+        return self._shows_probe([_ASKED, called, _RESULT], self._bare_tools)
+
+    @cached_property
+    def _bare_tools(self) -> Tools:
+        """A tool with no probe in it. Some tokenizers switch to another template when given tools."""
+        function = {**_TOOL["function"], "description": "Looks a key up."}  # type: ignore[dict-item]
+        return [{**_TOOL, "function": function}] if self.writes_tools else []
+
+    @cached_property
+    def closing(self) -> str:
+        """All that the template writes after the last answer."""
+        _, answer, closing = self.render([_ASKED, _ANSWERED]).rpartition(ANSWER)
+        if not answer:
+            raise TemplateRefusal("it does not write the assistant's turn")
+        return closing
+
+    @cached_property
+    def opening(self) -> str:
+        """What the template writes between the generation prompt and an answer."""
+        prompt = self.render([_ASKED], as_prompt=True)
+        before = self.render([_ASKED, _ANSWERED]).rpartition(ANSWER)[0]
+        prompt = prompt.rstrip(" ") if self._encoder.joins_space_to_word else prompt
+        return before.removeprefix(prompt) if before.startswith(prompt) else ""
+
+    @cached_property
+    def end_of_turn(self) -> str | None:
+        """The first token of `closing` that generation can stop at, if it has one."""
+        added = map(str, self._encoder.tokenizer.added_tokens_decoder.values())
+        for tokens in (self._encoder.special_tokens.values(), added):
+            found = [token for token in tokens if token.strip() and token in self.closing]
+            if found:
+                return min(found, key=lambda token: (self.closing.index(token), -len(token)))
+        return None
