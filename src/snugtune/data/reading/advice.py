@@ -1,0 +1,109 @@
+"""Refusals of data whose meaning is open, each with flags that can be pasted into any shell."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from snugtune.data.reading import names
+from snugtune.data.reading.container import Fields
+from snugtune.data.reading.messages import as_turns
+from snugtune.data.reading.template import Field
+from snugtune.spec.errors import InputError
+
+_BOOKKEEPING = re.compile(r"(^|[\W_])(id|idx|index|uuid|url|date|split)$|^unnamed|^__", re.IGNORECASE)
+_PROMPT_NAMES = names.PROMPT | names.CONTEXT | names.CHOICES
+
+
+def spelled(column: str, columns: list[str]) -> str:
+    """A name for the column that no shell expands, and that finds no other column."""
+    if re.fullmatch(r"\w[\w -]*(?<! )", column):
+        return column
+    plain = re.sub(r"\W+", "_", column).strip("_")
+    is_unique = names.fold(plain) and [names.fold(other) for other in columns].count(names.fold(plain)) == 1
+    return plain if is_unique else f"#{columns.index(column) + 1}"
+
+
+def flags(prompt: list[str], response: str, prefix: str = "") -> str:
+    fields = r"\n\n".join(f"{{{name}}}" for name in prompt)
+    return (f'--prompt "{prefix}{fields}" ' if prompt else "") + f'--response "{{{response}}}"'
+
+
+def ambiguous(name: str, columns: list[str], sample: list[Fields]) -> InputError:
+    message = f"{name}: the prompt and the answer are not clear. Its columns: {names.listed(columns, 40)}."
+    paths = _candidates(columns, sample)
+    if not paths:
+        return InputError(message, "None of them holds text. Check that this is the right file.")
+    filled = [path for path in paths if all(_has_text(path, row) for row in sample)] or paths
+    answers = _under(filled, names.ANSWER) or _under(filled, names.WEAK_ANSWER)
+    response = (answers or [path for path in filled if path not in _under(filled, _PROMPT_NAMES)] or filled)[
+        0 if answers else -1
+    ]
+    others = [path for path in paths if path != response and path not in _under(paths, names.ANSWER)]
+    always = [
+        path for path in others if all(Field.parse(path).find(row) is not names.MISSING for row in sample)
+    ]
+    prompt = [
+        path for group in (names.PROMPT, names.CONTEXT, names.CHOICES) for path in _under(always, group)
+    ]
+    if not set(prompt) & set(filled):
+        usable = [path for path in others if path in filled]
+        prompt += sorted(usable, key=lambda path: -_size(path, sample))[:1]
+    if not prompt:
+        return InputError(message, f"To train on it as plain text, add: {flags([], response)}")
+    return InputError(message, f"Say which they are, for example: {flags(prompt, response)}")
+
+
+def preference_pairs(name: str, columns: list[str], sample: list[Fields]) -> InputError:
+    chosen, rejected = (names.named(columns, side)[0] for side in (names.CHOSEN, names.REJECTED))
+    rest = [column for column in columns if column not in (chosen, rejected)]
+    paths = [path for path in _candidates(columns, sample) if names.fold(_top(path)) in map(names.fold, rest)]
+    chats = [path for path in paths if any(as_turns(Field.parse(path).find(row)) for row in sample)]
+    prompt = chats[:1] or _under(paths, names.PROMPT) + _under(paths, names.CONTEXT)
+    prompt = prompt or [path for path in paths if names.fold(path) not in names.SYSTEM][:1]
+    if len(as_turns(sample[0].get(chosen)) or ()) > 1 and not chats:
+        # The chosen side is a whole conversation.
+        prompt = []
+    return InputError(
+        f"{name} holds preference pairs: a better answer in {chosen!r} and a worse one in {rejected!r}. "
+        "They are made for methods such as DPO, and snugtune trains on answers to imitate.",
+        f"To train on the chosen side only, add: {flags(prompt, spelled(chosen, columns))}",
+    )
+
+
+def _candidates(columns: list[str], sample: list[Fields]) -> list[str]:
+    """Template fields that reach text in some sampled row, ids and the like left out if possible."""
+    paths: dict[str, None] = {}
+    for column in columns[:200]:
+        for row in sample[:20]:
+            paths |= dict.fromkeys(_leaves(spelled(column, columns), row.get(column), depth=0))
+    found = [path for path in list(paths)[:200] if any(_has_text(path, row) for row in sample)]
+    return [path for path in found if not _BOOKKEEPING.search(path)] or found
+
+
+def _leaves(path: str, value: Any, depth: int) -> Iterator[str]:
+    is_whole = depth > 4 or path[0] == "#" or names.meaning(path) in names.CHOICES or as_turns(value)
+    if isinstance(value, dict) and not is_whole:
+        for key in list(value)[:50]:
+            if not (step := spelled(key, list(value))).startswith("#"):
+                yield from _leaves(f"{path}.{step}", value[key], depth + 1)
+    elif isinstance(value, list) and value and not is_whole:
+        yield from _leaves(f"{path}[0]", value[0], depth + 1)
+    elif value is not None:
+        yield path
+
+
+def _top(path: str) -> str:
+    return Field.parse(path).steps[0]
+
+
+def _under(paths: list[str], known: frozenset[str]) -> list[str]:
+    return [path for path in paths if any(names.fold(step) in known for step in Field.parse(path).steps)]
+
+
+def _has_text(path: str, row: Fields) -> bool:
+    value = Field.parse(path).find(row)
+    return value is not names.MISSING and value not in (None, [], {}) and bool(str(value).strip())
+
+
+def _size(path: str, sample: list[Fields]) -> int:
+    return sum(len(str(Field.parse(path).find(row))) for row in sample)
