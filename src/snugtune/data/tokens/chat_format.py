@@ -102,8 +102,9 @@ class ChatFormat:
                 continue
             prompt = self._prompt(messages[:index], tools)
             answer, tail = self._answer(prompt, messages[: index + 1], tools)
-            asked = messages[unchecked:index]
-            if not (_is_written(message, answer) and all(_is_written(each, prompt) for each in asked)):
+            # The prompt's last line may already hold the answer's opening tag.
+            is_whole = _is_written(message, prompt[prompt.rstrip().rfind("\n") + 1 :] + answer)
+            if not (is_whole and all(_is_written(each, prompt) for each in messages[unchecked:index])):
                 notice("template-drops-text")
             unchecked = index + 1
 
@@ -133,18 +134,13 @@ class ChatFormat:
             end = len(written) - len(closing.partition(end_of_turn)[2])
             return written[:end], written[end:]
         # Tool calls may close with a token of their own, or with none.
-        if messages[-1].get("tool_calls") and written.rstrip().endswith(self._call_endings):
+        special_tokens = self._encoder.special_tokens.values()
+        if messages[-1].get("tool_calls") and written.rstrip().endswith(tuple(special_tokens)):
             return written.rstrip(), written[len(written.rstrip()) :]
         if end_of_turn and end_of_turn in written[-len(closing) - 1 :]:
             end = written.rindex(end_of_turn) + len(end_of_turn)
             return written[:end], written[end:]
         return written + self.end_token, ""
-
-    @cached_property
-    def _call_endings(self) -> tuple[str, ...]:
-        return tuple(
-            token for token in self._encoder.special_tokens.values() if not token.startswith("</tool")
-        )
 
     def _answer_after_other_prompt(
         self, prompt: str, whole: str, messages: list[Message], tools: Tools

@@ -18,6 +18,7 @@ Span = tuple[int, int]
 # Tokenizing needs hundreds of bytes per character, so a book is taken in pieces of about this size.
 _DOCUMENT_PIECE = 100_000
 _BETWEEN_WORDS = re.compile(r"(?<=\w) (?=\w)")
+_BETWEEN_LINES = re.compile(r"(?<=\S)\r?\n")
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +86,10 @@ class Encoder:
         ids: list[int] = []
         start = 0
         while start < len(text):
-            gap = _BETWEEN_WORDS.search(text, start + _DOCUMENT_PIECE)
+            earliest = start + _DOCUMENT_PIECE
+            # Chinese and Japanese have no spaces to cut at.
+            gap = _BETWEEN_WORDS.search(text, earliest, earliest + 100_000)
+            gap = gap or _BETWEEN_LINES.search(text, earliest)
             end = gap.start() if gap else len(text)
             # A word in front makes the piece read as the middle of a text, not as the start of one.
             lead = self.word if start else ""

@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,8 +22,7 @@ from numpy.typing import NDArray
 from snugtune.data.corpus import Corpus
 from snugtune.spec.cache import cache_folder
 
-# Raise this with any change to what the same data, options and tokenizer give.
-_VERSION = 1
+_FORMAT_VERSION = 1
 _UNUSED_SECONDS = 30 * 24 * 3600
 _ABANDONED_SECONDS = 24 * 3600
 
@@ -93,10 +93,17 @@ class Writer:
 Builder = Callable[[Writer], dict[str, Any]]
 
 
+@cache
+def _code_version() -> int:
+    """Changes with the code that reads and tokenizes, so that a mended fault never lives on in the cache."""
+    here = Path(__file__).parent
+    return zlib.crc32(b"".join(path.read_bytes() for path in sorted(here.parent.glob("*/**/*.py"))))
+
+
 def key_of(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps([_VERSION, *parts], sort_keys=True, default=str).encode()).hexdigest()[
-        :32
-    ]
+    return hashlib.sha256(
+        json.dumps([_FORMAT_VERSION, _code_version(), *parts], sort_keys=True, default=str).encode()
+    ).hexdigest()[:32]
 
 
 def cached(key: str, build: Builder) -> Store:

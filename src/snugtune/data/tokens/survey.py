@@ -43,13 +43,15 @@ class LossSurvey:
         for text, is_trained in self._texts(record):
             if "<extra_id_" in text:
                 self.last_sentinel = max([self.last_sentinel, *map(int, SENTINEL.findall(text))])
-            if self._kept.issuperset(text) and (self._keeps_space_runs or SPACE_RUN not in text):
-                continue
-            lost |= self._lost_in(text, is_trained)
+            if not self._is_known_to_survive(text if is_trained else text.replace("\n\n", " ")):
+                lost |= self._lost_in(text, is_trained)
         if lost:
             self.lost.update(sorted(lost))
             self.rows += 1
             self.first = self.first or record
+
+    def _is_known_to_survive(self, text: str) -> bool:
+        return self._kept.issuperset(text) and (self._keeps_space_runs or SPACE_RUN not in text)
 
     def _texts(self, record: Record) -> Iterator[tuple[str, bool]]:
         if record.text is not None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 from snugtune.data.records import Message
 from snugtune.data.tokens.encoder import Encoder
@@ -12,28 +13,21 @@ from snugtune.data.tokens.turns import Tools
 _QUESTION, ANSWER, _PROBE = "7310000137", "7320000237", "7330000337"
 _ASKED: Message = {"role": "user", "content": _QUESTION}
 _ANSWERED: Message = {"role": "assistant", "content": ANSWER}
-_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "look_up",
-        "description": _PROBE,
-        "parameters": {
-            "type": "object",
-            "properties": {"key": {"type": "string", "description": "What to look up."}},
-            "required": ["key"],
-        },
-    },
-}
 # Mistral's templates refuse a call id that is not nine characters long.
 _CALL_ID = "call00001"
-_CALLED: Message = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [
-        {"id": _CALL_ID, "type": "function", "function": {"name": "look_up", "arguments": {"key": _PROBE}}}
-    ],
-}
 _RESULT: Message = {"role": "tool", "content": _PROBE, "name": "look_up", "tool_call_id": _CALL_ID}
+
+
+def _tool(description: str) -> dict[str, Any]:
+    key = {"type": "string", "description": "What to look up."}
+    parameters = {"type": "object", "properties": {"key": key}, "required": ["key"]}
+    function = {"name": "look_up", "description": description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _called(key: str) -> Message:
+    call = {"id": _CALL_ID, "type": "function", "function": {"name": "look_up", "arguments": {"key": key}}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
 class TemplateRefusal(Exception):
@@ -64,33 +58,40 @@ class TemplateTraits:
             return False
 
     @cached_property
+    def _asked(self) -> list[Message]:
+        """The shortest prompt that the template takes: some insist on a system turn."""
+        try:
+            self.render([_ASKED], as_prompt=True)
+        except TemplateRefusal:
+            return [{"role": "system", "content": _QUESTION}, _ASKED]
+        return [_ASKED]
+
+    @cached_property
     def writes_system(self) -> bool:
         return self._shows_probe([{"role": "system", "content": _PROBE}, _ASKED])
 
     @cached_property
     def writes_tools(self) -> bool:
-        return self._shows_probe([_ASKED], [_TOOL])
+        return self._shows_probe(self._asked, [_tool(_PROBE)])
 
     @cached_property
     def writes_calls(self) -> bool:
-        return self._shows_probe([_ASKED, _CALLED], self._bare_tools)
+        return self._shows_probe([*self._asked, _called(_PROBE)], self._bare_tools)
 
     @cached_property
     def writes_results(self) -> bool:
-        call = {**_CALLED["tool_calls"][0], "function": {"name": "look_up", "arguments": {"key": ANSWER}}}
-        called = {**_CALLED, "tool_calls": [call]} if self.writes_calls else _ANSWERED
-        return self._shows_probe([_ASKED, called, _RESULT], self._bare_tools)
+        called = _called("a key") if self.writes_calls else _ANSWERED
+        return self._shows_probe([*self._asked, called, _RESULT], self._bare_tools)
 
     @cached_property
     def _bare_tools(self) -> Tools:
         """A tool with no probe in it. Some tokenizers switch to another template when given tools."""
-        function = {**_TOOL["function"], "description": "Looks a key up."}  # type: ignore[dict-item]
-        return [{**_TOOL, "function": function}] if self.writes_tools else []
+        return [_tool("Looks a key up.")] if self.writes_tools else []
 
     @cached_property
     def closing(self) -> str:
         """All that the template writes after the last answer."""
-        _, answer, closing = self.render([_ASKED, _ANSWERED]).rpartition(ANSWER)
+        _, answer, closing = self.render([*self._asked, _ANSWERED]).rpartition(ANSWER)
         if not answer:
             raise TemplateRefusal("it does not write the assistant's turn")
         return closing
@@ -98,8 +99,8 @@ class TemplateTraits:
     @cached_property
     def opening(self) -> str:
         """What the template writes between the generation prompt and an answer."""
-        prompt = self.render([_ASKED], as_prompt=True)
-        before = self.render([_ASKED, _ANSWERED]).rpartition(ANSWER)[0]
+        prompt = self.render(self._asked, as_prompt=True)
+        before = self.render([*self._asked, _ANSWERED]).rpartition(ANSWER)[0]
         prompt = prompt.rstrip(" ") if self._encoder.joins_space_to_word else prompt
         return before.removeprefix(prompt) if before.startswith(prompt) else ""
 
