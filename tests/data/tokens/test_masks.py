@@ -311,3 +311,19 @@ def test_a_template_that_insists_on_a_system_turn(bench):
     template = "{% if messages[0].role != 'system' %}{{ raise_exception('no system') }}{% endif %}" + TURNS
     row = [{"role": "system", "content": "Be brief."}, *bench.chat("Why?", "So.")]
     assert bench.trained(bench.prepare(bench.model(template=template), [row])) == ["So.<|stop|>"]
+
+
+def test_a_tag_before_the_end_token_is_not_taken_for_the_end(bench):
+    template = TURNS.replace("<|stop|>", "<|stop|></s>")
+    prepared = bench.prepare(bench.model(template=template), [bench.chat("q1", "a1", "q2", "a2")])
+    assert bench.trained(prepared) == ["a1<|stop|></s>a2<|stop|></s>"]
+    assert (prepared.new_token_ids, prepared.stop_ids) == ((), (1,))
+
+
+def test_a_template_that_can_only_write_arguments_that_are_text(bench):
+    template = WITH_TOOLS.replace(
+        "m.tool_calls[0].function | tojson", "'weather' + m.tool_calls[0].function.arguments"
+    )
+    prepared = bench.prepare(bench.model(template=template), [TOOL_ROW])
+    assert bench.trained(prepared) == ['CALL weather{"city": "Oslo"}<|stop|>Yes.<|stop|>']
+    assert "tools-as-text" not in bench.findings(prepared)

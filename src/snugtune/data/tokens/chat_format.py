@@ -50,7 +50,7 @@ class ChatFormat:
         opening, closing = self.traits.opening, self.traits.closing
         closing = closing.partition(self.end_token)[0]
         for token in self._encoder.special_tokens.values():
-            opening = opening.replace(token, "")
+            opening, closing = opening.replace(token, ""), closing.replace(token, "")
         return generated.removeprefix(opening).removesuffix(closing)
 
     def marked_texts(self, messages: Sequence[Message], tools: Tools, notice: Notice) -> list[MarkedText]:
@@ -74,9 +74,12 @@ class ChatFormat:
         if tools and not traits.writes_tools:
             messages, tools = turns.with_tools_as_text(messages, tools), ()
             notice("tools-as-text")
-        if any(message.get("tool_calls") for message in messages) and not traits.writes_calls:
-            messages = turns.with_calls_as_text(messages)
-            notice("tools-as-text")
+        if any(message.get("tool_calls") for message in messages):
+            if not traits.writes_calls:
+                messages = turns.with_calls_as_text(messages)
+                notice("tools-as-text")
+            elif traits.wants_arguments_as_json:
+                messages = turns.with_arguments_as_json(messages)
         roles = {message["role"] for message in messages}
         if "tool" in roles and not traits.writes_results:
             messages = turns.with_results_as_user(messages)
@@ -149,16 +152,16 @@ class ChatFormat:
         probed = self.traits.render([*messages[:-1], {"role": "assistant", "content": ANSWER}], tools)
         header = probed.rpartition(ANSWER)[0]
         if messages[-1].get("tool_calls"):
-            return whole[_shared_length(whole, header) :]
-        # Such templates open "<think>" in the prompt and strip reasoning from answers, so the record's own
-        # text is used, less what the prompt has already written.
-        content = turns.with_reasoning_as_text(messages[-1:])[0]["content"]
+            written = whole[_shared_length(whole, header) :]
+        else:
+            # Such templates tend to strip reasoning from answers, so the record's own text is used.
+            written = turns.with_reasoning_as_text(messages[-1:])[0]["content"] + self.traits.closing
+        # What the prompt has opened is not written again, but must be closed.
         opened = prompt[_shared_length(prompt, header) :].strip()
-        if opened and content.lstrip().startswith(opened):
-            content = content.lstrip().removeprefix(opened).lstrip("\n")
-        elif opened.endswith("<think>") and "</think>" not in content:
-            content = f"</think>\n\n{content}"
-        return content + self.traits.closing
+        if opened and written.lstrip().startswith(opened):
+            return written.lstrip().removeprefix(opened).lstrip("\n")
+        is_left_thinking = prompt.rstrip().endswith("<think>") and "</think>" not in written
+        return f"</think>\n\n{written}" if is_left_thinking else written
 
 
 def _shared_length(first: str, second: str) -> int:

@@ -13,7 +13,7 @@ from snugtune.data.tokens.store import Kind, Store, Writer, cached, key_of
 from snugtune.spec.findings import Finding
 from snugtune.spec.model_facts import ModelFacts
 
-_COPY_TOKENS = 1 << 20
+_BATCH_ROWS = 64
 
 # Token ids, their loss mask, and how many of them are the source.
 Piece = tuple[NDArray[np.int32], NDArray[np.bool_], int]
@@ -38,7 +38,7 @@ def fit(whole: Store, limits: Limits, frame: tuple[int, int], model: ModelFacts,
     if not too_long.any():
         return Fitted(whole)
     cutter = _Cutter(whole, limits, frame)
-    store = cached(key_of(whole.key, limits), lambda writer: cutter.write(np.flatnonzero(too_long), writer))
+    store = cached(key_of(whole.key, limits), lambda writer: cutter.write(too_long, writer))
     outcomes = store.notes
     findings = [
         _finding(outcome, table[rows], limits, model, subject) for outcome, rows in outcomes.items() if rows
@@ -53,28 +53,24 @@ class _Cutter:
         self._before, self._after = frame
         self._outcomes: dict[str, list[int]] = {}
 
-    def write(self, too_long: NDArray[np.int64], writer: Writer) -> dict[str, Any]:
+    def write(self, too_long: NDArray[np.bool_], writer: Writer) -> dict[str, Any]:
         """Write every example, and return the rows that each outcome befell."""
         self._outcomes = {outcome: [] for outcome in _OUTCOMES}
-        whole = self._whole
-        offsets = whole.corpus().offsets
-        done = 0
-        for row in [*too_long.tolist(), len(whole.table)]:
-            while done < row:
-                end = int(np.clip(np.searchsorted(offsets, offsets[done] + _COPY_TOKENS), done + 1, row))
-                span = slice(offsets[done], offsets[end])
-                writer.add(whole.tokens[span], whole.trained[span], whole.table[done:end])
-                done = end
-            if row < len(whole.table):
-                span = slice(offsets[row], offsets[row + 1])
-                for tokens, trained, source_length in self._pieces(
-                    row, whole.tokens[span], whole.trained[span]
-                ):
-                    entry = whole.table[row : row + 1].copy()
-                    entry["length"], entry["source_length"] = len(tokens), source_length
-                    entry["trained_count"] = trained.sum()
-                    writer.add(tokens, trained, entry)
-                done = row + 1
+        whole = self._whole.corpus()
+        for first in range(0, len(whole), _BATCH_ROWS):
+            rows: list[int] = []
+            pieces: list[Piece] = []
+            for row in range(first, min(first + _BATCH_ROWS, len(whole))):
+                tokens, trained = whole.example(row)
+                uncut = [(tokens, trained, int(whole.source_lengths[row]))]
+                pieces += self._pieces(row, tokens, trained) if too_long[row] else uncut
+                rows += [row] * (len(pieces) - len(rows))
+            if pieces:
+                ids, masks, source_lengths = zip(*pieces, strict=True)
+                table = self._whole.table[rows]
+                table["length"], table["source_length"] = list(map(len, ids)), source_lengths
+                table["trained_count"] = list(map(np.count_nonzero, masks))
+                writer.add(np.concatenate(ids), np.concatenate(masks), table)
         return self._outcomes
 
     def _pieces(self, row: int, tokens: NDArray[np.int32], trained: NDArray[np.bool_]) -> Iterator[Piece]:

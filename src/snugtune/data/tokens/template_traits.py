@@ -7,7 +7,7 @@ from typing import Any
 from snugtune.data.records import Message
 from snugtune.data.tokens.encoder import Encoder
 from snugtune.data.tokens.templates import plain_chat_template
-from snugtune.data.tokens.turns import Tools
+from snugtune.data.tokens.turns import Tools, with_arguments_as_json
 
 # Digits, so that a template that changes letter case still shows them.
 _QUESTION, ANSWER, _PROBE = "7310000137", "7320000237", "7330000337"
@@ -76,11 +76,21 @@ class TemplateTraits:
 
     @cached_property
     def writes_calls(self) -> bool:
-        return self._shows_probe([*self._asked, _called(_PROBE)], self._bare_tools)
+        return self._writes_call(_called(_PROBE)) or self.wants_arguments_as_json
+
+    @cached_property
+    def wants_arguments_as_json(self) -> bool:
+        called = _called(_PROBE)
+        return not self._writes_call(called) and self._writes_call(*with_arguments_as_json([called]))
+
+    def _writes_call(self, called: Message) -> bool:
+        return self._shows_probe([*self._asked, called], self._bare_tools)
 
     @cached_property
     def writes_results(self) -> bool:
         called = _called("a key") if self.writes_calls else _ANSWERED
+        if self.wants_arguments_as_json:
+            [called] = with_arguments_as_json([called])
         return self._shows_probe([*self._asked, called, _RESULT], self._bare_tools)
 
     @cached_property
@@ -106,10 +116,24 @@ class TemplateTraits:
 
     @cached_property
     def end_of_turn(self) -> str | None:
-        """The first token of `closing` that generation can stop at, if it has one."""
+        """The token of `closing` at which generation stops, if it has one."""
+        end = self._encoder.tokenizer.eos_token
+        # The end token may follow another tag in every turn, or close only the whole conversation.
+        if (
+            end
+            and end in self.closing
+            and self._follows_every_answer("".join(self.closing.partition(end)[:2]))
+        ):
+            return end
         added = map(str, self._encoder.tokenizer.added_tokens_decoder.values())
         for tokens in (self._encoder.special_tokens.values(), added):
             found = [token for token in tokens if token.strip() and token in self.closing]
             if found:
                 return min(found, key=lambda token: (self.closing.index(token), -len(token)))
         return None
+
+    def _follows_every_answer(self, text: str) -> bool:
+        try:
+            return ANSWER + text in self.render([*self._asked, _ANSWERED, _ASKED], as_prompt=True)
+        except TemplateRefusal:
+            return False

@@ -75,6 +75,21 @@ def with_calls_as_text(messages: Sequence[Message]) -> list[Message]:
     return rewritten
 
 
+def with_arguments_as_json(messages: Sequence[Message]) -> list[Message]:
+    """Calls as OpenAI's API gives them, which is the only form that some templates can write."""
+
+    def rewritten(message: Message) -> Message:
+        calls = [
+            {**call, "function": {**function, "arguments": _json(function["arguments"])}}
+            if not isinstance(function["arguments"], str)
+            else call
+            for call, function in zip(message["tool_calls"], calls_of(message), strict=True)
+        ]
+        return {**message, "tool_calls": calls}
+
+    return [rewritten(message) if message.get("tool_calls") else message for message in messages]
+
+
 def calls_of(message: Message) -> list[dict[str, Any]]:
     functions = [call.get("function") or call for call in message.get("tool_calls") or ()]
     return [{"name": each.get("name", ""), "arguments": each.get("arguments") or {}} for each in functions]
