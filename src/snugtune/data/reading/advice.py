@@ -33,24 +33,27 @@ def ambiguous(name: str, columns: list[str], sample: list[Fields]) -> InputError
     paths = _candidates(columns, sample)
     if not paths:
         return InputError(message, "None of them holds text. Check that this is the right file.")
-    filled = [path for path in paths if all(_has_text(path, row) for row in sample)] or paths
-    answers = _under(filled, names.ANSWER) or _under(filled, names.WEAK_ANSWER)
-    response = (answers or [path for path in filled if path not in _under(filled, _PROMPT_NAMES)] or filled)[
-        0 if answers else -1
-    ]
+    filled = [path for path in paths if all(_has_text(path, row) for row in sample)]
+    answers = _under(paths, names.ANSWER) or _under(paths, names.WEAK_ANSWER)
+    # With no telling name, the answer is most often the last column that is always filled.
+    unnamed = [path for path in filled if path not in _under(filled, _PROMPT_NAMES)]
+    response = answers[0] if answers else (unnamed if len(filled) > 1 and unnamed else paths)[-1]
     others = [path for path in paths if path != response and path not in _under(paths, names.ANSWER)]
-    always = [
-        path for path in others if all(Field.parse(path).find(row) is not names.MISSING for row in sample)
-    ]
+    always = [p for p in others if all(Field.parse(p).find(row) is not names.MISSING for row in sample)]
     prompt = [
         path for group in (names.PROMPT, names.CONTEXT, names.CHOICES) for path in _under(always, group)
     ]
-    if not set(prompt) & set(filled):
-        usable = [path for path in others if path in filled]
-        prompt += sorted(usable, key=lambda path: -_size(path, sample))[:1]
+    if not _under(prompt, names.PROMPT | names.CONTEXT):
+        rest = [path for path in others if path not in prompt]
+        prompt = sorted(rest, key=lambda path: (path not in filled, -_size(path, sample)))[:1] + prompt
+    sides = [side for side in (prompt, [response]) if side]
+    has_gaps = not all(any(_has_text(path, row) for path in side) for side in sides for row in sample)
+    suggestion = flags(prompt, response) + (" --skip-bad-rows" if has_gaps else "")
+    if "[0]" in suggestion:
+        message += " A field with [0] takes only the first item of its list."
     if not prompt:
-        return InputError(message, f"To train on it as plain text, add: {flags([], response)}")
-    return InputError(message, f"Say which they are, for example: {flags(prompt, response)}")
+        return InputError(message, f"To train on it as plain text, add: {suggestion}")
+    return InputError(message, f"Say which they are, for example: {suggestion}")
 
 
 def preference_pairs(name: str, columns: list[str], sample: list[Fields]) -> InputError:

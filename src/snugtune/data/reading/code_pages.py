@@ -14,6 +14,7 @@ _LATIN = {
     "cp1252": _WESTERN,
     "cp1250": ["ąćęłńóśźż", "áčďéěíňóřšťúůýž", "áäčďéíĺľňóôŕšťúýž", "áéíóöőúüű", "ăâîşţ", "čćđšž"],
     "cp1254": ["çğıİöşüâ"],
+    "mac_roman": _WESTERN,
     "cp1257": ["ąčęėįšųūž", "āčēģīķļņšūž"],
 }
 # The commonest letters of each script, which make up about four fifths of its text.
@@ -32,7 +33,7 @@ _DOUBLE_BYTE = {
     "cp950": [(0xA140, 0xC67E)],
 }
 _PUNCTUATION = "‘’“”„–—…«»€£¥°§©®™·•×±µ¿¡ºª²³½¼№\xa0"
-_ODD_IN_LATIN = re.compile(r"[^\W\x00-\x7f]{4,}|(?<=[A-Za-z])[£¥§©¿¡º³¼½±„«](?=[A-Za-z])|(?<=[a-z])[À-Þ]")
+_ODD_IN_LATIN = re.compile(r"[^\W\x00-\x7f]{5,}|(?<=[A-Za-z])[£¥§©¿¡º³¼½±„«](?=[A-Za-z])|(?<=[a-z])[À-Þ]")
 _BESIDE_ASCII_LETTER = re.compile(r"(?<=[A-Za-z])[^\W\x00-\x7f]|[^\W\x00-\x7f](?=[A-Za-z])")
 
 
@@ -45,7 +46,7 @@ def guess_code_page(sample: bytes) -> str:
         return best
     from charset_normalizer import from_bytes
 
-    match = from_bytes(sample, cp_isolation=[*scores, "koi8_r", "cp866", "euc_jp", "mac_roman"]).best()
+    match = from_bytes(sample, cp_isolation=[*scores, "koi8_r", "cp866", "euc_jp"]).best()
     return match.encoding if match and match.coherence > 0.2 else best
 
 

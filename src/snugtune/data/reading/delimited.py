@@ -28,9 +28,10 @@ class Delimited(Container):
             for separator in (stated[1] if stated and stated[1] != '"' else usual)
         }
 
-        def promise(separator: str) -> tuple[int, float, bool]:
+        def promise(separator: str) -> tuple[int, float, bool, float]:
             header = headers[separator]
-            return header.familiar, header.agreement * (len(header.columns) > 1), bool(header.line)
+            as_table = header.agreement * (len(header.columns) > 1)
+            return header.familiar, as_table, bool(header.line), header.agreement
 
         self.separator = max(headers, key=promise)
         self.header = headers[self.separator]
@@ -61,22 +62,41 @@ class Delimited(Container):
             except csv.Error:
                 cells = BadRow("a quote is not closed, or is not doubled inside a quoted cell")
             number, first = feed.taken[0]
-            swallowed = len(feed.taken) > 1 and isinstance(cells, list) and 0 < width != len(cells)
-            if isinstance(first, str) and (isinstance(cells, BadRow) or (swallowed and separator == "\t")):
-                # An open quote must not take the rows after it along.
-                feed.return_all_but_first()
-                plain = first.rstrip("\n").split(separator)
-                if separator == "\t" and width in (0, len(plain)):
-                    # Many TSV files have no quoting, so their quotes are text.
-                    cells = plain
-                elif swallowed:
-                    cells = BadRow("a quote is not closed")
+            if isinstance(first, str) and (isinstance(cells, BadRow) or 0 < width != len(cells)):
+                cells = _second_look(feed, first, cells, separator, width)
             if isinstance(first, str) and (
                 (number == 1 and self._has_separator_line) or (fenced and first.startswith("```"))
             ):
                 continue
             if first != "\x1a":
                 yield number, cells
+
+
+def _second_look(
+    feed: "_Feed", first: str, cells: list[str] | BadRow, separator: str, width: int
+) -> list[str] | BadRow:
+    """Read a row that does not fit again, allowing for the ways in which people misquote."""
+    line = first.rstrip("\n")
+    plain = line.split(separator)
+    # Many TSV files have no quoting, so their quotes are text.
+    other = plain if separator == "\t" else _spaced_cells(line, separator)
+    if other and width in (0, len(other)) and feed.return_all_but_first():
+        return other
+    # An open quote must not take the rows after it along.
+    if isinstance(cells, BadRow) and not feed.return_all_but_first():
+        return BadRow(f"{cells}, and it runs on to line {feed.taken[-1][0]}")
+    return cells
+
+
+def _spaced_cells(line: str, separator: str) -> list[str] | None:
+    """The cells of a line that has spaces outside its quotes."""
+    mark = re.escape(separator)
+    cell = re.compile(rf' *+"((?:[^"]|"")*+)" *+{mark}|([^"{mark}]*+){mark}')
+    cells, at, line = [], 0, line + separator
+    while match := cell.match(line, at):
+        cells.append(match[2] if match[1] is None else match[1].replace('""', '"'))
+        at = match.end()
+    return cells if at == len(line) else None
 
 
 class _Feed:
@@ -86,7 +106,7 @@ class _Feed:
         self.taken: list[tuple[int, str | BadRow]] = []
         self._lines = iter(lines)
         self._returned: deque[tuple[int, str | BadRow]] = deque()
-        self._size = 0
+        self._size = self._returns = 0
 
     def __iter__(self) -> Iterator[str]:
         return self
@@ -105,5 +125,11 @@ class _Feed:
     def start_row(self) -> None:
         self.taken, self._size = [], 0
 
-    def return_all_but_first(self) -> None:
+    def return_all_but_first(self) -> bool:
+        """Refused after many returns, which would take quadratic time in a file full of open quotes."""
+        if len(self.taken) > 1 and self._returns > 100_000 + 10 * self.taken[0][0]:
+            return False
+        self._returns += len(self.taken) - 1
         self._returned.extendleft(reversed(self.taken[1:]))
+        del self.taken[1:]
+        return True

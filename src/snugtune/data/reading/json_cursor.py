@@ -11,6 +11,7 @@ from snugtune.spec.errors import InputError
 
 # Spaces, comments and the code fences of a file that was pasted from a page.
 FILLER = re.compile(r"(?:[\s\ufeff]+|(?://|#|```)[^\n]*|/\*.*?\*/)*+", re.DOTALL)
+_SPACES = re.compile(r"\s*")
 _MARGIN = 4096
 
 
@@ -23,6 +24,8 @@ class Cursor:
     def peek(self) -> str:
         """The next character that matters, or "" at the end."""
         while True:
+            # Spaces are let go at once. A comment is held until its end has been read.
+            self._advance(_SPACES.match(self._text, self._at).end())  # type: ignore[union-attr]
             end = FILLER.match(self._text, self._at).end()  # type: ignore[union-attr]
             if len(self._text) - end > _MARGIN or not self._read_more():
                 self._advance(end)

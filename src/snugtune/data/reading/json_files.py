@@ -33,7 +33,8 @@ def open_json(file: TextFile) -> Container:
     if body[:1] not in ("[", "{") or (whole[0] and len(lines) > 1 and not lines[1].startswith("```")):
         return JsonLines(file)
     # A first line that is broken, or longer than the head, does not make the file a document.
-    if body[0] == "{" and lines[0].rstrip()[-1] != "[" and len(lines[0].strip()) > 1:
+    opens_list = lines[0].rstrip()[-1] == "[" and any(line.rstrip()[-1] == "," for line in lines)
+    if body[0] == "{" and not opens_list and len(lines[0].strip()) > 1:
         starts = [line[0] == "{" for line in lines[1:]]
         if all(starts) and (any(whole[1:]) or (not file.head_is_whole and _has_second_row(file))):
             return JsonLines(file)
@@ -154,6 +155,7 @@ class JsonDocument(Container):
     def _survey(self, cursor: Cursor, above: Keys) -> Fields:
         """Count the arrays of rows in the object here, and return it with only each array's first item."""
         outline: Fields = {}
+        value: Any
         for key in cursor.entries():
             if cursor.peek() == "{" and len(above) < 2:
                 value = self._survey(cursor, (*above, key))
@@ -209,6 +211,8 @@ def _is_row(fields: Fields) -> bool:
     if "message_tree_id" in fields or any(_is_turns(key, value) for key, value in fields.items()):
         return True
     texts = [key for key, value in fields.items() if isinstance(value, str)]
+    if names.named(texts, {"text"}) and not names.named(fields, _WRAPPERS):
+        return True
     return bool(names.named(texts, names.PROMPT) and names.named(fields, names.ANSWER | names.CHOSEN))
 
 

@@ -58,15 +58,16 @@ def find_header(grid: Grid, wanted: Sequence[str]) -> Header | None:
     filled = [_filled(cells) for _, cells in sample]
     usual = max(Counter(filled).items(), key=lambda pair: (pair[1], pair[0]))[0]
     # An index column, as pandas writes it, has no name.
-    full = next(
-        index
-        for index, (_, cells) in enumerate(sample)
-        if filled[index] + (not cells[0] and filled[index] > 1) >= usual
-    )
+    widths = [
+        count + (not cells[0] and (count > 1 or familiar(cells) > 0))
+        for count, (_, cells) in zip(filled, sample, strict=True)
+    ]
+    index = _past_title(sample, next(index for index, width in enumerate(widths) if width >= usual))
     # Export details can be as wide as the table, so usual names a little further down outrank them.
-    near = [familiar(cells) for _, cells in sample[: full + 8]]
-    index = next((index for index, count in enumerate(near) if count >= 2), full)
-    if near[index] < 2 and near[0] and len(sample[0][1]) == 1 and near[index] == 0:
+    near = [familiar(cells) for _, cells in sample[: index + 8]]
+    if max(near) >= 2:
+        index = next(index for index, count in enumerate(near) if count >= 2)
+    elif near[0] and not near[index] and len(sample[0][1]) == 1:
         index = 0
     line, cells = sample[index]
     agreement = sum(len(other) == len(cells) for _, other in sample[index:]) / len(sample[index:])
@@ -75,6 +76,15 @@ def find_header(grid: Grid, wanted: Sequence[str]) -> Header | None:
     if not near[index] and not numbered and (by_position or any(map(_LOOKS_LIKE_DATA.search, cells))):
         return Header([""] * len(cells), 0, 0, 0, agreement)
     return Header(cells, line, index, near[index], agreement)
+
+
+def _past_title(sample: list[tuple[int, list[str]]], first_full: int) -> int:
+    """A title block ends at an empty row, even if one of its lines happens to be as wide as the table."""
+    for index in range(1, min(first_full + 2, len(sample)) if first_full else 0):
+        line, cells = sample[index - 1]
+        if sample[index][0] > line + 1 + "".join(cells).count("\n"):
+            return max(index, first_full)
+    return first_full
 
 
 def announce(container: Container, header: Header) -> None:
@@ -111,8 +121,7 @@ def named_rows(container: Container, grid: Grid, header: Header, *, ragged: bool
             )
             yield line, BadRow(reason)
         else:
-            if ragged:
-                cells += [""] * (len(columns) - len(cells))
+            cells += [""] * (len(columns) - len(cells))
             row = dict(zip(columns, cells, strict=False))
             for column in unnamed:
                 if row.get(column) == "":

@@ -52,6 +52,7 @@ class Tally:
         self.container, self.line = container, 0
         self.counts: Counter[str] = Counter()
         self._skip_bad_rows = skip_bad_rows
+        self._may_be_split = True
         self._first: dict[str, tuple[str, int]] = {}
 
     @property
@@ -83,7 +84,9 @@ class Tally:
             value = self._as_text(value)
         check_text(value)
         if not value.isascii():
-            if not unicodedata.is_normalized("NFC", value):
+            # One whole accented letter shows that the file was not saved with its accents taken apart.
+            self._may_be_split = self._may_be_split and unicodedata.is_normalized("NFD", value)
+            if self._may_be_split:
                 joined = _SPLIT_LETTER.sub(lambda match: unicodedata.normalize("NFC", match[0]), value)
                 if joined != value:
                     self.count("split-accents")
