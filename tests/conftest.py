@@ -1,3 +1,4 @@
+import functools
 from pathlib import Path
 
 import pytest
@@ -29,3 +30,11 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a tiny random model, by its name in `tiny.CONFIGS`."""
+    from tiny import save_tiny_model
+
+    return functools.cache(lambda name: save_tiny_model(name, tmp_path_factory.mktemp(name)))

@@ -17,7 +17,9 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def finding_text(finding: Finding) -> Text:
-    text = Text.assemble((f"{finding.severity}: ", _SEVERITY_STYLES[finding.severity]), plain(finding.message))
+    text = Text.assemble(
+        (f"{finding.severity}: ", _SEVERITY_STYLES[finding.severity]), plain(finding.message)
+    )
     if finding.fix:
         text.append_text(plain(f" {finding.fix}"))
     return text.append(f" [{finding.code}]", style="dim")

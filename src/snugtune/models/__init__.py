@@ -1,0 +1,1 @@
+"""Model families and loading: the only place that knows transformers' models."""

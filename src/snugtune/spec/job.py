@@ -28,10 +28,12 @@ class Job(Spec):
     eval_data: str | None = None
 
     # What is trained
-    method: Literal["lora"] = "lora"
-    rank: Annotated[int, Field(ge=1, le=4096)] = 16
+    method: Literal["lora", "full", "galore"] = "lora"
+    rank: Annotated[int, Field(ge=1, le=4096)] | None = None
     alpha: Annotated[float, Field(gt=0)] | None = None
     targets: tuple[str, ...] | None = None
+    freeze_embeddings: bool = False
+    rope_scaling: Annotated[float, Field(ge=1, le=1024)] | None = None
 
     # The recipe
     lr: Annotated[float, Field(ge=0)] | None = None
@@ -41,15 +43,16 @@ class Job(Spec):
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     warmup: Share = 0.05
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
-    max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
+    # Left out, it is 1 unless the plan needs to update during backward, which cannot clip. 0 turns it off.
+    max_grad_norm: Annotated[float, Field(ge=0)] | None = None
     label_smoothing: Share = 0.0
     dropout: Share | None = None
     lora_dropout: Share = 0.0
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
 
     # Choices that may change the result
-    quantize: Literal["auto", "none"] = "auto"
-    optimizer: Literal["auto", "adamw"] = "auto"
+    quantize: Literal["auto", "none", "nf4", "int8"] = "auto"
+    optimizer: Literal["auto", "adamw", "adamw8bit", "adafactor"] = "auto"
 
     @field_validator("targets", mode="before")
     @classmethod

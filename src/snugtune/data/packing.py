@@ -1,0 +1,104 @@
+"""Packing a step's examples into micro-batches: flat runs of tokens with no padding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snugtune.data.corpus import Corpus
+
+Ints = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Examples laid end to end. `tokens` is a causal model's input, or an encoder-decoder's target."""
+
+    tokens: Ints
+    lengths: Ints
+    # Where in `tokens` the trained ones are.
+    trained_at: Ints
+    # The encoder's input; both are empty for a causal model.
+    source: Ints
+    source_lengths: Ints
+
+    @property
+    def token_count(self) -> int:
+        return len(self.tokens) + len(self.source)
+
+    @property
+    def trained_count(self) -> int:
+        return len(self.trained_at)
+
+    @classmethod
+    def of(cls, corpus: Corpus, indices: Sequence[int] | Ints) -> "Batch":
+        return cls._join([corpus.example(index) for index in indices], corpus.sizes[indices, 1])
+
+    @classmethod
+    def of_sizes(cls, sizes: Ints) -> "Batch":
+        """A batch of zeros that costs what examples of these sizes (see `Corpus.sizes`) would."""
+        examples = [
+            (np.zeros(total, np.int32), np.arange(total) >= total - trained) for total, _, trained in sizes
+        ]
+        return cls._join(examples, sizes[:, 1])
+
+    @classmethod
+    def _join(cls, examples: list[tuple[NDArray[np.int32], NDArray[np.bool_]]], cuts: Ints) -> "Batch":
+        pairs = list(zip(examples, cuts, strict=True))
+        return cls(
+            tokens=np.concatenate([ids[cut:] for (ids, _), cut in pairs], dtype=np.int64),
+            lengths=np.array([len(ids) - cut for (ids, _), cut in pairs], np.int64),
+            trained_at=np.flatnonzero(np.concatenate([trained[cut:] for (_, trained), cut in pairs])),
+            source=np.concatenate([ids[:cut] for (ids, _), cut in pairs], dtype=np.int64),
+            source_lengths=cuts[cuts > 0].astype(np.int64),
+        )
+
+
+def pack(sizes: Ints, token_limit: int, *, padded: bool = False) -> list[Ints]:
+    """Split examples into micro-batches of at most `token_limit` tokens, as indices into `sizes`.
+
+    An example over the limit gets a micro-batch to itself. Within each, examples are ordered longest first,
+    so that attention can group neighbours. With `padded`, the limit counts padding too.
+    """
+    totals, sources = sizes[:, 0], sizes[:, 1]
+    order = np.lexsort((-totals, -sources))
+    if padded:
+        return _fill_rectangles(order, sources.tolist(), (totals - sources).tolist(), token_limit)
+    return _fill_evenly(order, totals.tolist(), token_limit)
+
+
+def _fill_evenly(order: Ints, totals: list[int], token_limit: int) -> list[Ints]:
+    # Aiming at equal shares leaves no tiny last micro-batch, and lowers the peak for the same count.
+    all_tokens = sum(totals)
+    share = all_tokens / -(-all_tokens // token_limit)
+    batches: list[list[int]] = []
+    loads: list[int] = []
+    first_open = 0
+    for index in order.tolist():
+        size = totals[index]
+        while first_open < len(loads) and loads[first_open] >= share:
+            first_open += 1
+        # Looking back only so far keeps packing linear in the number of examples.
+        for slot in range(max(first_open, len(loads) - 32), len(loads)):
+            if loads[slot] < share and loads[slot] + size <= token_limit:
+                batches[slot].append(index)
+                loads[slot] += size
+                break
+        else:
+            batches.append([index])
+            loads.append(size)
+    return [np.array(batch, np.int64) for batch in batches]
+
+
+def _fill_rectangles(order: Ints, sources: list[int], targets: list[int], token_limit: int) -> list[Ints]:
+    batches: list[list[int]] = []
+    source_width = target_width = 0
+    for index in order.tolist():
+        source_width, target_width = max(source_width, sources[index]), max(target_width, targets[index])
+        if batches and (len(batches[-1]) + 1) * (source_width + target_width) <= token_limit:
+            batches[-1].append(index)
+        else:
+            batches.append([index])
+            source_width, target_width = sources[index], targets[index]
+    return [np.array(batch, np.int64) for batch in batches]

@@ -1,0 +1,148 @@
+"""A model's weight files, read a tensor at a time without mapping them into memory."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from snugtune.models.hub import fetch
+from snugtune.spec.errors import InputError
+
+# Casting goes through a buffer of this size, so loading peaks no higher than the loaded model.
+READ_PIECE_BYTES = 2**24
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
+_DOWNLOAD_AGAIN = "Download or save the model again."
+
+
+@dataclass(frozen=True)
+class Entry:
+    file: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    # Of the tensor's bytes in a safetensors file; None in a pickled one.
+    offset: int | None
+
+
+class Checkpoint:
+    def __init__(self, model: str) -> None:
+        """Downloads the files if they are not cached."""
+        self.model = model
+        self.entries: dict[str, Entry] = {}
+        for file in _weight_files(model):
+            self.entries.update(
+                _list_safetensors(file) if file.suffix == ".safetensors" else _list_pickle(file)
+            )
+
+    def read(self, entry: Entry) -> Tensor:
+        tensor = torch.empty(entry.shape, dtype=entry.dtype)
+        self.read_into(entry, tensor)
+        return tensor
+
+    def read_quantized(self, entry: Entry) -> list[Tensor]:
+        """The parts of a weight that transformers saved from bitsandbytes, in the order of `ops.formats`."""
+        if entry.dtype == torch.int8:
+            names = [entry.name, entry.name.removesuffix("weight") + "SCB"]
+        else:
+            names = [entry.name + suffix for suffix in ("", ".absmax", ".nested_absmax", ".nested_quant_map")]
+        parts = [self.read(self.entries[name]) for name in names if name in self.entries]
+        if len(parts) == 4:
+            state = self.read(self.entries[f"{entry.name}.quant_state.bitsandbytes__nf4"])
+            parts.append(torch.tensor(json.loads(state.numpy().tobytes())["nested_offset"]))
+        return parts
+
+    def read_into(self, entry: Entry, target: Tensor) -> None:
+        """Fill a contiguous tensor of any dtype, on any device."""
+        if entry.offset is None:
+            # Opened anew each time, so that the pages of the mapping are given back.
+            target.copy_(_load_pickle(entry.file)[entry.name].reshape(target.shape))
+            return
+        is_direct = target.dtype == entry.dtype and target.device.type == "cpu"
+        piece_size = READ_PIECE_BYTES // entry.dtype.itemsize
+        buffer = (
+            None if is_direct else torch.empty(min(piece_size, math.prod(entry.shape)), dtype=entry.dtype)
+        )
+        with entry.file.open("rb") as file:
+            file.seek(entry.offset)
+            for piece in target.view(-1).split(piece_size):
+                landing = piece if buffer is None else buffer[: len(piece)]
+                if file.readinto(landing.view(torch.uint8).numpy().data) != landing.nbytes:
+                    raise InputError(f"{entry.file} ends in the middle of {entry.name}.", _DOWNLOAD_AGAIN)
+                if landing is not piece:
+                    piece.copy_(landing)
+
+
+def _weight_files(model: str) -> list[Path]:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if single := fetch(model, name):
+            return [single]
+        if index := fetch(model, f"{name}.index.json"):
+            return [_shard(model, shard) for shard in _shard_names(index)]
+    raise InputError(
+        f"The model {model} has no weights here: neither model.safetensors nor pytorch_model.bin was found.",
+        "Give a folder that holds them, or a hub name that can be reached. `snugtune plan` needs no weights.",
+    )
+
+
+def _shard_names(index: Path) -> list[str]:
+    try:
+        return sorted({Path(name).name for name in json.loads(index.read_bytes())["weight_map"].values()})
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{index} does not list the model's files.", _DOWNLOAD_AGAIN) from error
+
+
+def _shard(model: str, name: str) -> Path:
+    if path := fetch(model, name):
+        return path
+    raise InputError(
+        f"The model {model} lacks its file {name}, or it could not be downloaded.", _DOWNLOAD_AGAIN
+    )
+
+
+def _list_safetensors(file: Path) -> dict[str, Entry]:
+    try:
+        # The library checks the header against the file, but does not tell where tensors lie.
+        with safe_open(file, framework="np"), file.open("rb") as stream:
+            header_size = int.from_bytes(stream.read(8), "little")
+            header = json.loads(stream.read(header_size))
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{file} is damaged or incomplete: {error}", _DOWNLOAD_AGAIN) from error
+    return {
+        name: Entry(
+            file,
+            name,
+            tuple(item["shape"]),
+            _DTYPES[item["dtype"]],
+            8 + header_size + item["data_offsets"][0],
+        )
+        for name, item in header.items()
+        if name != "__metadata__" and item["dtype"] in _DTYPES
+    }
+
+
+def _list_pickle(file: Path) -> dict[str, Entry]:
+    tensors = {name: value for name, value in _load_pickle(file).items() if isinstance(value, Tensor)}
+    return {name: Entry(file, name, tuple(value.shape), value.dtype, None) for name, value in tensors.items()}
+
+
+def _load_pickle(file: Path) -> dict[str, Tensor]:
+    try:
+        with file.open("rb") as stream:
+            is_zip = stream.read(2) == b"PK"
+        return dict(torch.load(file, map_location="cpu", weights_only=True, mmap=is_zip))
+    except Exception as error:
+        raise InputError(
+            f"{file} is damaged, or holds more than tensors, and such a file is never unpickled.",
+            "Use the model's safetensors version.",
+        ) from error

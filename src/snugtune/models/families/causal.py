@@ -1,0 +1,86 @@
+"""What all causal families share: embedding, positions, a stack of layers, and the head."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from snugtune.data.packing import Batch
+from snugtune.models.network import Kit, Network
+from snugtune.ops.attention.kernels import Scoring
+from snugtune.ops.attention.layout import positions_of
+from snugtune.ops.attention.pattern import Pattern
+from snugtune.ops.recompute import Layer
+from snugtune.ops.rotary import Rotation
+
+
+@dataclass(frozen=True)
+class Context:
+    patterns: dict[int | None, Pattern]
+    rotations: dict[str, Rotation]
+
+
+class CausalLayer(Layer):
+    def __init__(self, kit: Kit, scale: float, dropout: float, soft_cap: float | None = None) -> None:
+        super().__init__()
+        self.weight_dropout = kit.dropout(dropout)
+        self.scoring = Scoring(scale, self.weight_dropout, soft_cap)
+        self.window: int | None = None
+        # What the names of this layer's frequencies start with, in the model's rotary module.
+        self.rotary_prefix = ""
+
+    def attend(self, q_THD: Tensor, k_THD: Tensor, v_THD: Tensor, context: Context) -> Tensor:
+        return context.patterns[self.window].attend(q_THD, k_THD, v_THD, self.scoring).flatten(1)
+
+
+class CausalNetwork(Network):
+    def __init__(
+        self,
+        model: Any,
+        kit: Kit,
+        blocks: Sequence[CausalLayer],
+        norm: nn.Module,
+        *,
+        rotary: nn.Module | None = None,
+        position_table: nn.Module | None = None,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__(model, kit)
+        self.embedding, self.position_table, self.rotary = (
+            model.get_input_embeddings(),
+            position_table,
+            rotary,
+        )
+        self.dropout = kit.residual_dropout(dropout)
+        self.blocks = nn.ModuleList(blocks)
+        self.norm = norm
+        soft_cap = getattr(model.config, "final_logit_softcapping", None)
+        self.loss = kit.head_loss(model.get_output_embeddings(), soft_cap)
+        self._windows = list(dict.fromkeys(block.window for block in blocks))
+        self._rotary_prefixes = sorted({block.rotary_prefix for block in blocks}) if rotary else []
+
+    def layers(self) -> list[nn.Module]:
+        return list(self.blocks)
+
+    def forward(self, batch: Batch) -> Tensor:
+        kit, put = self.kit, self.kit.device.put
+        positions_T = put(positions_of(batch.lengths))
+        hidden_TD = self.embedding(put(batch.tokens)).to(kit.residual_dtype)
+        if self.position_table is not None:
+            hidden_TD = hidden_TD + self.position_table(positions_T).to(kit.residual_dtype)
+        hidden_TD = self.dropout(hidden_TD)
+        context = Context(
+            {window: kit.patterns.causal(batch.lengths, window) for window in self._windows},
+            {prefix: self._rotation(prefix, positions_T) for prefix in self._rotary_prefixes},
+        )
+        for block in self.blocks:
+            hidden_TD = block(hidden_TD, context)
+        hidden_TD = self.norm(hidden_TD.index_select(0, put(batch.trained_at - 1)))
+        return self.loss(hidden_TD, put(batch.tokens[batch.trained_at]))
+
+    def _rotation(self, prefix: str, positions_T: Tensor) -> Rotation:
+        frequencies = getattr(self.rotary, f"{prefix}original_inv_freq")
+        return Rotation.at(
+            positions_T, frequencies, getattr(self.rotary, f"{prefix}attention_scaling"), self.kit.dtype
+        )

@@ -1,0 +1,143 @@
+"""T5, FLAN-T5, UL2 and mT5, with tokens flat everywhere but inside attention."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from snugtune.data.packing import Batch, Ints
+from snugtune.models.families.family import AttentionNeeds, Family
+from snugtune.models.network import Kit, Network
+from snugtune.ops.activation import activate
+from snugtune.ops.attention.kernels import Scoring
+from snugtune.ops.attention.layout import starts_of
+from snugtune.ops.attention.pattern import Pattern
+from snugtune.ops.norm import RmsNorm
+from snugtune.ops.recompute import Layer
+
+
+class _Context(NamedTuple):
+    own: Pattern
+    cross: Pattern | None = None
+    encoded_TD: Tensor | None = None
+
+
+class _Attention(nn.Module):
+    def __init__(self, norm: Any, attention: Any, config: Any, kit: Kit) -> None:
+        super().__init__()
+        self.norm = RmsNorm(norm, config.layer_norm_epsilon, kit.dtype)
+        self.q, self.k, self.v, self.o = attention.q, attention.k, attention.v, attention.o
+        self.weight_dropout = kit.dropout(config.dropout_rate)
+        self.dropout = kit.residual_dropout(config.dropout_rate)
+        self.heads = (config.num_heads, config.d_kv)
+
+    def forward(self, hidden_TD: Tensor, pattern: Pattern, encoded_TD: Tensor | None = None) -> Tensor:
+        normed_TD = self.norm(hidden_TD)
+        read_TD = normed_TD if encoded_TD is None else encoded_TD
+        mixed_THD = pattern.attend(
+            self.q(normed_TD).unflatten(1, self.heads),
+            self.k(read_TD).unflatten(1, self.heads),
+            self.v(read_TD).unflatten(1, self.heads),
+            Scoring(1.0, self.weight_dropout),
+        )
+        return self.dropout.add_to(hidden_TD, self.o(mixed_THD.flatten(1)))
+
+
+class _T5Layer(Layer):
+    def __init__(self, block: Any, config: Any, kit: Kit) -> None:
+        super().__init__()
+        first, *middle, last = block.layer
+        self.own = _Attention(first.layer_norm, first.SelfAttention, config, kit)
+        self.cross = (
+            _Attention(middle[0].layer_norm, middle[0].EncDecAttention, config, kit) if middle else None
+        )
+        self.norm = RmsNorm(last.layer_norm, config.layer_norm_epsilon, kit.residual_dtype)
+        dense = last.DenseReluDense
+        self.gate, self.up = (dense.wi_0, dense.wi_1) if config.is_gated_act else (dense.wi, None)
+        self.down = dense.wo
+        self.activation = config.dense_act_fn
+        self.inner_dropout = kit.residual_dropout(config.dropout_rate)
+        self.dropout = kit.residual_dropout(config.dropout_rate)
+
+    def compute(self, hidden_TD: Tensor, context: _Context) -> Tensor:
+        hidden_TD = self.own(hidden_TD, context.own)
+        if self.cross is not None:
+            hidden_TD = self.cross(hidden_TD, context.cross, context.encoded_TD)
+        return self.tiled(self._feed_forward, hidden_TD)
+
+    def _feed_forward(self, hidden_TD: Tensor, part: int) -> Tensor:
+        normed_TD = self.norm(hidden_TD)
+        gate_TF = self.gate(normed_TD, part)
+        up_TF = None if self.up is None else self.up(normed_TD, part)
+        inner_TF = activate(self.activation, gate_TF, up_TF, self.inner_dropout.mask(gate_TF.shape, part))
+        return self.dropout.add_to(hidden_TD, self.down(inner_TF, part), part)
+
+
+class _Stack(nn.Module):
+    def __init__(self, stack: Any, config: Any, kit: Kit) -> None:
+        super().__init__()
+        self.kit, self.config, self.is_decoder = kit, config, stack.is_decoder
+        attention = stack.block[0].layer[0].SelfAttention
+        self.bias_table, self._bucket_of = (
+            attention.relative_attention_bias,
+            attention._relative_position_bucket,
+        )
+        self.blocks = nn.ModuleList(_T5Layer(block, config, kit) for block in stack.block)
+        self.norm = RmsNorm(stack.final_layer_norm, config.layer_norm_epsilon, kit.dtype)
+        self.first_dropout = kit.residual_dropout(config.dropout_rate)
+        self.last_dropout = kit.dropout(config.dropout_rate)
+
+    def forward(
+        self, hidden_TD: Tensor, lengths: Ints, cross: Pattern | None = None, encoded_TD: Tensor | None = None
+    ) -> Tensor:
+        buckets_N = self._bucket_of(
+            self.kit.device.put(np.arange(1 - lengths.max(), lengths.max())),
+            bidirectional=not self.is_decoder,
+            num_buckets=self.config.relative_attention_num_buckets,
+            max_distance=self.config.relative_attention_max_distance,
+        )
+        own = self.kit.patterns.biased(lengths, self.bias_table(buckets_N).t(), causal=self.is_decoder)
+        hidden_TD = self.first_dropout(hidden_TD.to(self.kit.residual_dtype))
+        for block in self.blocks:
+            hidden_TD = block(hidden_TD, _Context(own, cross, encoded_TD))
+        return self.last_dropout(self.norm(hidden_TD))
+
+
+class T5Network(Network):
+    def __init__(self, model: Any, kit: Kit) -> None:
+        super().__init__(model, kit)
+        config = model.config
+        self.embedding = model.shared
+        self.encoder, self.decoder = _Stack(model.encoder, config, kit), _Stack(model.decoder, config, kit)
+        self.loss = kit.head_loss(model.lm_head)
+        self._output_scale = config.d_model**-0.5 if getattr(config, "scale_decoder_outputs", False) else None
+        self._start_id = decoder_start_id(config)
+
+    def layers(self) -> list[nn.Module]:
+        return [*self.encoder.blocks, *self.decoder.blocks]
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        put = self.kit.device.put
+        encoded_TD = self.encoder(self.embedding(put(batch.source)), batch.source_lengths)
+        previous = np.roll(batch.tokens, 1)
+        previous[starts_of(batch.lengths)] = self._start_id
+        cross = self.kit.patterns.cross(batch.lengths, batch.source_lengths)
+        hidden_TD = self.decoder(self.embedding(put(previous)), batch.lengths, cross, encoded_TD)
+        if self._output_scale:
+            hidden_TD = hidden_TD * self._output_scale
+        return self.loss(hidden_TD, put(batch.tokens))
+
+
+def decoder_start_id(config: Any) -> int:
+    """T5 starts its decoder with the pad token, and not every config says so."""
+    start_id = getattr(config, "decoder_start_token_id", None)
+    return (config.pad_token_id or 0) if start_id is None else start_id
+
+
+T5 = Family(
+    T5Network,
+    lambda config: AttentionNeeds(config.d_kv, config.dropout_rate, position_bias=True),
+    activation_key="dense_act_fn",
+    overflowing=("o", "wi", "wi_0", "wi_1", "wo"),
+)

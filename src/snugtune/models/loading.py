@@ -1,0 +1,209 @@
+"""Giving a skeleton its weights, one tensor at a time, in the form and the place that the setup asks for."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snugtune.models.checkpoint import Checkpoint, Entry
+from snugtune.models.source import ModelSource, untie_head
+from snugtune.ops.device import TORCH_DTYPES, Device
+from snugtune.ops.formats import Format, Int8, Nf4, Plain, Shape
+from snugtune.ops.linear import Linear
+from snugtune.ops.stream import BufferLayout, LayerStream, from_files, from_ram
+from snugtune.spec.errors import InputError
+from snugtune.spec.setup import Setup
+
+# Names in older checkpoints, for names in today's transformers.
+_OLDER_NAMES = {"lm_head.weight": "embed_out.weight"}
+
+
+@dataclass(frozen=True)
+class _Frozen:
+    """A linear layer's weight that is not kept as a parameter."""
+
+    name: str
+    linear: Linear
+    shape: Shape
+    format: Format
+
+
+class Loader:
+    """With no checkpoint, tensors get their shapes and dtypes but no values, which is all that a trace needs."""
+
+    def __init__(
+        self, source: ModelSource, setup: Setup, device: Device, checkpoint: Checkpoint | None
+    ) -> None:
+        self._source, self._setup, self._device, self._checkpoint = source, setup, device, checkpoint
+        self._storage = TORCH_DTYPES[setup.storage]
+        self._prefix = ""
+        # Tensors that hold weights without being parameters, for a trace to count.
+        self.on_device: list[Tensor] = []
+        self.on_host: list[Tensor] = []
+
+    def settle_head(self, model: Any) -> None:
+        """A config does not always tell whether the head is the embedding. The files do."""
+        self._prefix = f"{model.base_model_prefix}."
+        if self._checkpoint is None or not self._source.is_seq2seq:
+            return
+        head, embedding = self._find("lm_head.weight"), self._find("shared.weight")
+        if head is None:
+            model.get_output_embeddings().weight = model.get_input_embeddings().weight
+        elif embedding is not None and not self._source.has_separate_head:
+            read = self._checkpoint.read
+            if not torch.equal(read(head), read(embedding)):
+                untie_head(model)
+
+    def load(self, model: Any, layers: list[dict[str, Linear]]) -> None:
+        """`layers` has the linear layers of each transformer layer, by their names in the model."""
+        count = self._setup.streamed_layers
+        # Spread out, so that resident layers give the transfers time.
+        streamed = {number * len(layers) // count for number in range(count)}
+        quantized = self._quantized_format()
+        if streamed:
+            self._stream([self._frozen(layers[index], quantized) for index in sorted(streamed)])
+        if quantized is not None:
+            for index in sorted(set(range(len(layers))) - streamed):
+                for frozen in self._frozen(layers[index], quantized):
+                    self._keep_quantized(frozen)
+        self._load_parameters(model)
+
+    def _quantized_format(self) -> Format | None:
+        if self._setup.quantize == "none":
+            return None
+        if self._setup.quantize == "int8":
+            return Int8(self._device)
+        saved = self._source.raw.get("quantization_config") or {"bnb_4bit_use_double_quant": True}
+        return Nf4(self._device, double=bool(saved.get("bnb_4bit_use_double_quant")))
+
+    def _frozen(self, linears: dict[str, Linear], quantized: Format | None) -> list[_Frozen]:
+        found = []
+        for name, linear in linears.items():
+            assert linear.weight is not None
+            shape, weight_name = tuple(linear.weight.shape), f"{name}.weight"
+            if quantized is not None:
+                # bitsandbytes stores every weight as (out, in), GPT-2's too.
+                found.append(
+                    _Frozen(weight_name, linear, (linear.out_features, linear.in_features), quantized)
+                )
+            elif self._setup.stream_from == "ram":
+                found.append(_Frozen(weight_name, linear, shape, Plain(self._storage)))
+            else:
+                saved = TORCH_DTYPES[self._source.saved_dtype]
+                dtype = self._entry(weight_name, shape).dtype if self._checkpoint else saved
+                found.append(_Frozen(weight_name, linear, shape, Plain(dtype)))
+        return found
+
+    def _keep_quantized(self, frozen: _Frozen) -> None:
+        parts = frozen.linear.packed
+        parts += [self._device.empty(shape, dtype) for shape, dtype in frozen.format.parts(frozen.shape)]
+        self._fill(frozen, parts)
+        self.on_device += parts
+        _detach_weight(frozen, lambda: parts)
+
+    def _stream(self, layers: list[list[_Frozen]]) -> None:
+        device, layouts = self._device, [BufferLayout() for _ in layers]
+        places = [
+            [(frozen, layout.add(frozen.format.parts(frozen.shape))) for frozen in layer]
+            for layer, layout in zip(layers, layouts, strict=True)
+        ]
+        sizes = [layout.size for layout in layouts]
+
+        def read(index: int, buffer: Tensor) -> None:
+            for frozen, numbers in places[index]:
+                self._fill(frozen, layouts[index].views(buffer, numbers))
+
+        if self._setup.stream_from == "ram" or device.is_traced:
+            # A trace sees a read from disk as a transfer too, but holds no host memory for it.
+            host = [device.host_empty((size,), torch.uint8) for size in sizes]
+            for index, buffer in enumerate(host):
+                read(index, buffer)
+            self.on_host += host if self._setup.stream_from == "ram" else []
+            load = from_ram(device, host)
+        else:
+            stages = 0 if device.torch.type == "cpu" else 2
+            load = from_files(
+                device, read, [device.host_empty((max(sizes),), torch.uint8) for _ in range(stages)]
+            )
+        stream = LayerStream(device, sizes, load)
+        self.on_device += stream.buffers
+        for index, layer in enumerate(places):
+            for frozen, numbers in layer:
+                _detach_weight(frozen, lambda i=index, n=numbers: layouts[i].views(stream.layer(i), n))
+
+    def _fill(self, frozen: _Frozen, parts: list[Tensor]) -> None:
+        if self._checkpoint is None:
+            return
+        if isinstance(frozen.format, Plain):
+            self._read_into(self._entry(frozen.name, frozen.shape), parts[0])
+            return
+        entry = self._entry(frozen.name)
+        if entry.dtype.is_floating_point:
+            is_transposed = frozen.linear.transposed
+            weight = self._checkpoint.read(
+                self._entry(frozen.name, frozen.shape[::-1] if is_transposed else frozen.shape)
+            )
+            values = frozen.format.encode(weight.t().contiguous() if is_transposed else weight)
+        else:
+            values = self._checkpoint.read_quantized(entry)
+        for part, value in zip(parts, values, strict=True):
+            if part.numel() != value.numel():
+                raise InputError(
+                    f"{entry.name} is not quantized as its config says.", "Give the original model."
+                )
+            part.copy_(value.view(part.shape))
+
+    def _load_parameters(self, model: Any) -> None:
+        owners: dict[nn.Parameter, list[str]] = {}
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            owners.setdefault(parameter, []).append(name)
+        for parameter, names in owners.items():
+            tensor = self._device.empty(tuple(parameter.shape), self._storage)
+            if self._checkpoint is not None:
+                # Of tied names, a checkpoint may keep any one.
+                saved_as = next((name for name in names if self._find(name)), names[0])
+                self._read_into(self._entry(saved_as, tuple(parameter.shape)), tensor)
+            loaded = nn.Parameter(tensor, requires_grad=False)
+            for name in names:
+                module, _, attribute = name.rpartition(".")
+                setattr(model.get_submodule(module), attribute, loaded)
+
+    def _read_into(self, entry: Entry, target: Tensor) -> None:
+        assert self._checkpoint is not None
+        self._checkpoint.read_into(entry, target)
+        if target.dtype == torch.float16 != entry.dtype and any(end.isinf() for end in target.aminmax()):
+            raise InputError(f"{entry.name} holds numbers beyond fp16's range.", "Add: --set dtype=fp32")
+
+    def _find(self, name: str) -> Entry | None:
+        assert self._checkpoint is not None
+        spellings = name, name.removeprefix(self._prefix), _OLDER_NAMES.get(name, name)
+        return next(filter(None, map(self._checkpoint.entries.get, spellings)), None)
+
+    def _entry(self, name: str, shape: Shape | None = None) -> Entry:
+        entry = self._find(name)
+        if entry is None or shape not in (None, entry.shape):
+            problem = "is missing" if entry is None else f"has the shape {entry.shape}, not {shape}"
+            raise InputError(
+                f"The weights of {self._source.name} do not match its config.json: {name} {problem}.",
+                "Download or save the model again.",
+            )
+        return entry
+
+
+def _detach_weight(frozen: _Frozen, parts: Any) -> None:
+    if not isinstance(frozen.format, Plain):
+        frozen.linear.transposed = False
+    frozen.linear.keep_weight_elsewhere(lambda dtype: frozen.format.decode(parts(), frozen.shape, dtype))
+
+
+def compute_buffers(model: Any, device: Device) -> None:
+    """Buffers such as rotary frequencies are in no checkpoint: the model's own initializer makes them."""
+    if device.is_traced:
+        return
+    for module in model.modules():
+        buffers = dict(module.named_buffers(recurse=False))
+        for name, buffer in buffers.items():
+            setattr(module, name, torch.zeros_like(buffer, device=device.torch))
+        if buffers:
+            model._init_weights(module)

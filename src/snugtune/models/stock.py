@@ -1,0 +1,120 @@
+"""The stock path: transformers' own forward on padded batches, with full logits and PEFT's layers."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn import functional
+
+from snugtune.data.packing import Batch, Ints
+from snugtune.models.network import Kit, Network
+from snugtune.models.targets import transformer_layers
+from snugtune.ops.attention import kernels
+from snugtune.ops.attention.kernels import Scoring
+from snugtune.ops.device import Device
+from snugtune.ops.dropout import MaskPool
+from snugtune.ops.labels import labelled
+
+_IGNORED = -100
+
+
+class StockNetwork(Network):
+    def __init__(self, model: Any, kit: Kit) -> None:
+        super().__init__(model, kit)
+        self.root, self.new_rows = model, kit.new_rows
+
+    def layers(self) -> list[nn.Module]:
+        return list(transformer_layers(self.model).values())
+
+    def adapters(self) -> dict[str, tuple[Tensor, Tensor]]:
+        return {
+            name: (module.lora_A["default"].weight, module.lora_B["default"].weight)
+            for name, module in self.model.named_modules()
+            if hasattr(module, "lora_A")
+        }
+
+    def forward(self, batch: Batch) -> Tensor:
+        smoothing = self.kit.job.label_smoothing if self.training else 0.0
+        setup, device = self.kit.setup, self.kit.device
+        casting: AbstractContextManager[Any] = nullcontext()
+        if setup.autocast:
+            casting = torch.autocast(device.torch.type, self.kit.dtype)
+        with casting:
+            return own_loss(self.model, batch, device, smoothing)
+
+
+def own_loss(model: Any, batch: Batch, device: Device, smoothing: float = 0.0) -> Tensor:
+    """The sum of a batch's losses, by the model's own forward."""
+    is_seq2seq = len(batch.source) > 0
+    flat_labels = np.full_like(batch.tokens, _IGNORED)
+    flat_labels[batch.trained_at] = batch.tokens[batch.trained_at]
+    labels = device.put(_padded(flat_labels, batch.lengths, _IGNORED))
+    ids, lengths = (batch.source, batch.source_lengths) if is_seq2seq else (batch.tokens, batch.lengths)
+    output = model(
+        input_ids=device.put(_padded(ids, lengths, getattr(model.config, "pad_token_id", None) or 0)),
+        attention_mask=device.put(_padded(np.ones_like(ids), lengths, 0)),
+        labels=labels,
+        use_cache=False,
+    )
+    if not smoothing and output.loss.dtype == torch.float32:
+        return output.loss * batch.trained_count
+    logits, labels = (output.logits, labels) if is_seq2seq else (output.logits[:, :-1], labels[:, 1:])
+    with labelled("loss"):
+        return functional.cross_entropy(
+            logits.float().flatten(0, 1), labels.flatten(), reduction="sum", label_smoothing=smoothing
+        )
+
+
+def _padded(flat: Ints, lengths: Ints, filler: int) -> Ints:
+    rows = np.full((len(lengths), lengths.max()), filler, np.int64)
+    rows[np.arange(lengths.max()) < lengths[:, None]] = flat
+    return rows
+
+
+def attention_implementation(kernel: str) -> str | None:
+    """transformers picks a GPU's kernel from the tensors' device, so a trace has to name it."""
+    if kernel in ("sdpa", "eager"):
+        return "eager" if kernel == "eager" else None
+    name = f"snugtune_{kernel[0]}"  # transformers treats any name with "flash" in it as its own.
+    transformers.AttentionInterface.register(name, _flash if kernel == "flash" else _efficient)
+    if kernel == "efficient":
+        transformers.AttentionMaskInterface.register(name, transformers.masking_utils.eager_mask)
+    return name
+
+
+def _flash(
+    module: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: None,
+    *,
+    scaling: float,
+    dropout: float = 0.0,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    # Padding comes last, where a causal query never looks, so no mask is needed.
+    q, k, v = (x.to(v.dtype).transpose(1, 2) for x in (q, k, v))
+    return kernels.flash(q, k, v, None, q.shape[1], options.get("sliding_window"), scaling, dropout), None
+
+
+def _efficient(
+    module: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any,
+    *,
+    scaling: float,
+    dropout: float = 0.0,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    bias = options.get("position_bias")
+    if mask is not None:
+        bias = mask if bias is None else bias + mask
+    scoring = Scoring(scaling, MaskPool(Device("meta")).site(dropout, v.dtype))
+    bias = None if bias is None else bias.to(v.dtype)
+    return kernels.efficient(q.to(v.dtype), k.to(v.dtype), v, bias, False, scoring, 0).transpose(1, 2), None

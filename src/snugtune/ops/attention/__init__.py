@@ -1,0 +1,1 @@
+"""Attention over examples that lie end to end, each seeing only itself."""

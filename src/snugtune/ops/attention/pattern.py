@@ -1,0 +1,159 @@
+"""Who attends to whom in one micro-batch. A pattern is made once, and serves every layer."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from snugtune.ops.attention import kernels
+from snugtune.ops.attention.kernels import Scoring
+from snugtune.ops.attention.layout import Grouping, Ints, group_neighbours
+from snugtune.ops.device import Device
+from snugtune.spec.setup import AttentionKernel
+
+# Scores for each head that an example may hold at once. A longer one goes in blocks of queries, each
+# computed again in backward, which keeps memory linear in length.
+BLOCK_SCORES = 2**19
+_LEAST_BLOCK_QUERIES = 64
+# Padding that costs as much as another kernel call. A GPU pays far more for a launch than for a score.
+_SPARE_SCORES = {"cpu": 2**12, "math": 2**13, "efficient": 2**18}
+
+
+class Pattern(Protocol):
+    def attend(self, q_THD: Tensor, k_THD: Tensor, v_THD: Tensor, scoring: Scoring) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class PatternMaker:
+    kernel: AttentionKernel
+    device: Device
+    dtype: torch.dtype
+
+    def causal(self, lengths: Ints, window: int | None = None) -> Pattern:
+        longest = int(lengths.max())
+        if self.kernel == "flash":
+            return _Flat(self.device.put(np.cumsum([0, *lengths], dtype=np.int32)), longest, window)
+        if window is not None and window >= longest:
+            window = None
+        by_distance = None
+        if window is not None or self.kernel == "math":
+            by_distance = self._hide_by_distance(longest, window)
+        return _Grouped(self, lengths, lengths, by_distance, causal=True, window=window)
+
+    def biased(self, lengths: Ints, by_distance_HN: Tensor, causal: bool) -> Pattern:
+        """With a bias for each head and each key position less query position, from 1 - longest upward."""
+        by_distance_HN = by_distance_HN.to(self.dtype).contiguous()
+        if causal:
+            by_distance_HN = by_distance_HN + self._hide_by_distance(int(lengths.max()), None)
+        return _Grouped(self, lengths, lengths, by_distance_HN, causal=causal)
+
+    def cross(self, query_lengths: Ints, key_lengths: Ints) -> Pattern:
+        return _Grouped(self, query_lengths, key_lengths, None, causal=False)
+
+    def hiding(self, hidden: np.ndarray) -> Tensor:
+        # Finite, even when two are added, since kernels turn infinities into NaN.
+        far_below = -3e4 if self.dtype == torch.float16 else -1e9
+        return self.device.put(np.where(hidden, far_below, 0).astype(np.float32)).to(self.dtype)
+
+    def _hide_by_distance(self, longest: int, window: int | None) -> Tensor:
+        distance = np.arange(1 - longest, longest)[None]
+        return self.hiding((distance > 0) | (distance <= -(window or longest)))
+
+
+@dataclass(frozen=True)
+class _Flat:
+    ends: Tensor
+    longest: int
+    window: int | None
+
+    def attend(self, q_THD: Tensor, k_THD: Tensor, v_THD: Tensor, scoring: Scoring) -> Tensor:
+        return kernels.flash(
+            q_THD, k_THD, v_THD, self.ends, self.longest, self.window, scoring.scale, scoring.dropout.rate
+        )
+
+
+class _Grouped:
+    def __init__(
+        self,
+        maker: PatternMaker,
+        query_lengths: Ints,
+        key_lengths: Ints,
+        by_distance_HN: Tensor | None,
+        causal: bool,
+        window: int | None = None,
+    ) -> None:
+        self._kernel = kernels.KERNELS[maker.kernel]
+        self._by_distance_HN, self._causal, self._window = by_distance_HN, causal, window
+        self._holds_scores = by_distance_HN is not None or maker.kernel == "math"
+        groups = group_neighbours(query_lengths, key_lengths, _SPARE_SCORES[maker.kernel])
+        self._queries = Grouping(query_lengths, groups, maker.device)
+        self._keys = (
+            self._queries if key_lengths is query_lengths else Grouping(key_lengths, groups, maker.device)
+        )
+
+        # A causal query never looks as far as the padding, which comes last.
+        self._padding_B11S: list[Tensor | None] = []
+        for group, (_, width) in zip(groups, self._keys.shapes, strict=True):
+            padding = np.arange(width) >= key_lengths[group, None, None, None]
+            self._padding_B11S.append(maker.hiding(padding) if padding.any() and not causal else None)
+
+        self._whole_biases: dict[int, Tensor | None] = {}
+        for index, ((_, rows), (_, columns)) in enumerate(
+            zip(self._queries.shapes, self._keys.shapes, strict=True)
+        ):
+            if rows * columns <= BLOCK_SCORES or not self._holds_scores:
+                bias = self._bias(index, range(rows), range(columns))
+                needs_alignment = bias is not None and maker.kernel == "efficient"
+                self._whole_biases[index] = (
+                    kernels.aligned(bias) if bias is not None and needs_alignment else bias
+                )
+
+    def attend(self, q_THD: Tensor, k_THD: Tensor, v_THD: Tensor, scoring: Scoring) -> Tensor:
+        groups = zip(
+            self._queries.split(q_THD), self._keys.split(k_THD), self._keys.split(v_THD), strict=True
+        )
+        outputs = []
+        for index, (q, k, v) in enumerate(groups):
+            if index in self._whole_biases:
+                masks_itself = self._causal and self._by_distance_HN is None
+                outputs.append(self._kernel(q, k, v, self._whole_biases[index], masks_itself, scoring, index))
+            else:
+                outputs.append(self._attend_in_blocks(index, q, k, v, scoring))
+        return self._queries.join(outputs)
+
+    def _attend_in_blocks(self, index: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        size = max(_LEAST_BLOCK_QUERIES, BLOCK_SCORES // k.shape[2])
+        k, v = k.contiguous(), v.contiguous()
+
+        def block(q_block: Tensor, k: Tensor, v: Tensor, start: int) -> Tensor:
+            rows = range(start, start + q_block.shape[2])
+            first = max(0, start - self._window + 1) if self._window else 0
+            columns = range(first, rows.stop if self._causal else k.shape[2])
+            if len(columns) < k.shape[2]:
+                k, v = k[:, :, first : columns.stop], v[:, :, first : columns.stop]
+            part = (start + 1) * len(self._padding_B11S) + index
+            return self._kernel(q_block, k, v, self._bias(index, rows, columns), False, scoring, part)
+
+        blocks = [
+            checkpoint(block, q_block, k, v, number * size, use_reentrant=False)
+            for number, q_block in enumerate(q.split(size, 2))
+        ]
+        return torch.cat(blocks, 2)
+
+    def _bias(self, index: int, rows: range, columns: range) -> Tensor | None:
+        padding_B11S = self._padding_B11S[index]
+        if self._by_distance_HN is None:
+            return padding_B11S
+        # Each row is the one below it moved by one, so windows over the distances give the rows, last first.
+        zero = self._by_distance_HN.shape[1] // 2
+        distances_HN = self._by_distance_HN[
+            :, zero + columns.start - rows[-1] : zero + columns.stop - rows.start
+        ]
+        last_first = torch.arange(
+            len(rows) - 1, -1, -1, out=distances_HN.new_empty(len(rows), dtype=torch.int64)
+        )
+        bias_1HLS = distances_HN.unfold(1, len(columns), 1)[None, :, last_first].contiguous()
+        return bias_1HLS if padding_B11S is None else bias_1HLS + padding_B11S

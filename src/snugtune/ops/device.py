@@ -1,0 +1,81 @@
+"""The one place that knows where tensors live: making them there, and moving them to and from the host."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from snugtune.ops.labels import labelled
+from snugtune.spec.setup import Dtype
+
+TORCH_DTYPES: dict[Dtype, torch.dtype] = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+}
+
+Wait = Callable[[], None]
+
+
+class Device:
+    """A CPU, Apple's MPS, or "meta" for a trace. Copies finish before they return."""
+
+    def __init__(self, name: str) -> None:
+        self.torch = torch.device(name)
+
+    @staticmethod
+    def named(name: str) -> "Device":
+        return CudaDevice(name) if name.startswith("cuda") else Device(name)
+
+    @property
+    def is_traced(self) -> bool:
+        return self.torch.type == "meta"
+
+    def put(self, array: NDArray[Any]) -> Tensor:
+        # Always a copy, so that a real step and its trace allocate alike.
+        return torch.from_numpy(array).to(self.torch, non_blocking=self.torch.type == "cuda", copy=True)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.torch)
+
+    def host_empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        with labelled("host"):
+            return torch.empty(shape, dtype=dtype, device="meta" if self.is_traced else "cpu")
+
+    def start_copy(self, target: Tensor, source: Tensor) -> Wait:
+        """Copy between host and device. Call the result before using `target`, or freeing either."""
+        with labelled("transfer"):
+            target.copy_(source)
+        return lambda: None
+
+    def synchronize(self) -> None:
+        if self.torch.type == "mps":
+            torch.mps.synchronize()
+
+
+class CudaDevice(Device):
+    """Copies run on a stream of their own, from pinned memory, beside the arithmetic."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._copies = torch.cuda.Stream(self.torch)
+
+    def host_empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        try:
+            return torch.empty(shape, dtype=dtype, pin_memory=True)
+        except RuntimeError:
+            # WSL limits pinned memory. Pageable memory gives the same result, without the overlap.
+            return torch.empty(shape, dtype=dtype)
+
+    def start_copy(self, target: Tensor, source: Tensor) -> Wait:
+        # Earlier kernels may still write the source, or read the memory that the target now has.
+        self._copies.wait_stream(torch.cuda.current_stream(self.torch))
+        with torch.cuda.stream(self._copies):
+            target.copy_(source, non_blocking=True)
+        done = self._copies.record_event()
+        return lambda: torch.cuda.current_stream(self.torch).wait_event(done)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.torch)

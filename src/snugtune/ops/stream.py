@@ -1,0 +1,94 @@
+"""Frozen layers that visit the device one at a time, from host RAM or from their files."""
+
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from snugtune.ops.device import Device, Wait
+from snugtune.ops.formats import PartSpec
+
+_ALIGNMENT = 512
+
+# Starts filling a buffer on the device with the numbered layer.
+Loader = Callable[[int, Tensor], Wait]
+
+
+class BufferLayout:
+    """Where a layer's tensors lie in one buffer of bytes."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._places: list[tuple[int, int, PartSpec]] = []
+
+    def add(self, specs: list[PartSpec]) -> range:
+        first = len(self._places)
+        for shape, dtype in specs:
+            size = math.prod(shape) * dtype.itemsize
+            self._places.append((self.size, self.size + size, (shape, dtype)))
+            self.size += -(-size // _ALIGNMENT) * _ALIGNMENT
+        return range(first, len(self._places))
+
+    def views(self, buffer: Tensor, numbers: range) -> list[Tensor]:
+        places = self._places[numbers.start : numbers.stop]
+        return [buffer[start:stop].view(dtype).view(shape) for start, stop, (shape, dtype) in places]
+
+
+class LayerStream:
+    """Two buffers take turns: one holds the layer at work, while the next layer arrives in the other."""
+
+    def __init__(self, device: Device, sizes: list[int], load: Loader) -> None:
+        self._sizes, self._load = sizes, load
+        self.buffers = [device.empty((max(sizes),), torch.uint8) for _ in sizes[:2]]
+        self._holding: list[int | None] = [None, None]
+        self._arriving: list[Wait | None] = [None, None]
+        self._current = -1
+
+    def layer(self, index: int) -> Tensor:
+        if index != self._current:
+            going_backward = index == self._current - 1
+            self._current = index
+            self._request(index)
+            self._finish(index % 2)
+            following = index - 1 if going_backward else index + 1
+            if 0 <= following < len(self._sizes):
+                self._request(following)
+        return self.buffers[index % 2]
+
+    def _request(self, index: int) -> None:
+        slot = index % 2
+        if self._holding[slot] != index:
+            self._finish(slot)
+            self._holding[slot] = index
+            self._arriving[slot] = self._load(index, self.buffers[slot][: self._sizes[index]])
+
+    def _finish(self, slot: int) -> None:
+        wait, self._arriving[slot] = self._arriving[slot], None
+        if wait is not None:
+            wait()
+
+
+def from_ram(device: Device, layers: list[Tensor]) -> Loader:
+    return lambda index, buffer: device.start_copy(buffer, layers[index])
+
+
+def from_files(device: Device, read: Callable[[int, Tensor], None], staging: list[Tensor]) -> Loader:
+    """`read` fills host memory, on a thread. A CPU needs no `staging`: its buffers are host memory."""
+    reader = ThreadPoolExecutor(1, thread_name_prefix="snugtune-stream")
+
+    def load(index: int, buffer: Tensor) -> Wait:
+        if not staging:
+            return reader.submit(read, index, buffer).result
+        host = staging[index % 2][: len(buffer)]
+        reading = reader.submit(read, index, host)
+
+        def wait() -> None:
+            reading.result()
+            # A blocking copy, so that the staging buffer is free for the read after next.
+            buffer.copy_(host)
+
+        return wait
+
+    return load

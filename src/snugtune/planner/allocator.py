@@ -1,0 +1,92 @@
+"""A model of PyTorch's CUDA caching allocator, after c10/cuda/CUDACachingAllocator.cpp."""
+
+import bisect
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+MIB = 2**20
+# What CUDA holds outside the allocator: a fresh context, and the same once kernels and cuBLAS are loaded.
+CUDA_CONTEXT_AT_START, CUDA_CONTEXT = 250 * MIB, 550 * MIB
+
+
+@dataclass(eq=False)
+class _Block:
+    address: int
+    size: int
+    is_small: bool
+    is_free: bool = False
+    before: "_Block | None" = None
+    after: "_Block | None" = None
+
+
+def reserved_bytes(events: Iterable[tuple[int, int]], peak_tensor_bytes: int) -> int:
+    """How much the allocator must reserve. An event is a tensor's number with its size, or with 0 when freed.
+
+    Like the real one at its limit, it gives wholly free segments back before it asks for more.
+    """
+    allocator = _Allocator(peak_tensor_bytes)
+    blocks: dict[int, _Block] = {}
+    for number, size in events:
+        if size:
+            blocks[number] = allocator.allocate(size)
+        else:
+            allocator.free(blocks.pop(number))
+    return allocator.limit
+
+
+class _Allocator:
+    def __init__(self, limit: int) -> None:
+        self.limit, self._reserved, self._next_address = limit, 0, 0
+        self._pools: dict[bool, list[tuple[int, int, _Block]]] = {True: [], False: []}
+
+    def allocate(self, size: int) -> _Block:
+        size = -(-size // 512) * 512
+        pool = self._pools[size <= MIB]
+        best_fit = bisect.bisect_left(pool, (size,))
+        block = pool.pop(best_fit)[2] if best_fit < len(pool) else self._new_segment(size)
+        block.is_free = False
+        spare = block.size - size
+        if spare >= 512 if block.is_small else spare > MIB:
+            rest = _Block(block.address + size, spare, block.is_small, before=block, after=block.after)
+            if block.after:
+                block.after.before = rest
+            block.size, block.after = size, rest
+            self._pool(rest)
+        return block
+
+    def free(self, block: _Block) -> None:
+        if block.after and block.after.is_free:
+            self._unpool(block.after)
+            _absorb_next(block)
+        if block.before and block.before.is_free:
+            block = block.before
+            self._unpool(block)
+            _absorb_next(block)
+        self._pool(block)
+
+    def _new_segment(self, size: int) -> _Block:
+        length = 2 * MIB if size <= MIB else 20 * MIB if size < 10 * MIB else -(-size // (2 * MIB)) * 2 * MIB
+        if self._reserved + length > self.limit:
+            for block in [block for pool in self._pools.values() for _, _, block in pool]:
+                if not block.before and not block.after:
+                    self._unpool(block)
+                    self._reserved -= block.size
+        self._reserved += length
+        self.limit = max(self.limit, self._reserved)
+        self._next_address += length
+        return _Block(self._next_address - length, length, size <= MIB)
+
+    def _pool(self, block: _Block) -> None:
+        block.is_free = True
+        bisect.insort(self._pools[block.is_small], (block.size, block.address, block))
+
+    def _unpool(self, block: _Block) -> None:
+        pool = self._pools[block.is_small]
+        del pool[bisect.bisect_left(pool, (block.size, block.address))]
+
+
+def _absorb_next(block: _Block) -> None:
+    assert block.after is not None
+    block.size, block.after = block.size + block.after.size, block.after.after
+    if block.after:
+        block.after.before = block

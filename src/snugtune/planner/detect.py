@@ -1,0 +1,96 @@
+"""The device at hand, and how much of it is free."""
+
+import shutil
+
+import torch
+
+from snugtune.planner import host
+from snugtune.planner.allocator import CUDA_CONTEXT_AT_START
+from snugtune.spec.findings import Finding
+from snugtune.spec.hardware import Hardware
+from snugtune.spec.machine import Machine
+from snugtune.spec.units import format_size
+
+_INSTALL = "pip install --force-reinstall {} --index-url https://download.pytorch.org/whl/{}"
+
+
+def detect(machine: Machine) -> Hardware:
+    ram = min(host.usable_ram_bytes(), machine.ram_bytes or 2**62)
+    cpu = Hardware(
+        name=host.processor_name(),
+        kind="cpu",
+        device="cpu",
+        memory_bytes=ram,
+        ram_bytes=ram,
+        cores=host.usable_cores(),
+        os=machine.os or host.operating_system(),
+    )
+    if torch.cuda.is_available():
+        found = _cuda(cpu)
+    elif torch.backends.mps.is_available():
+        found = _mps(cpu)
+    elif torch.version.cuda is None and shutil.which("nvidia-smi"):
+        message = "An NVIDIA driver is installed, but this build of torch has no CUDA, so the CPU is used."
+        found = _noting(cpu, "torch-lacks-cuda", message, f"Run: {_INSTALL.format('torch', 'cu126')}")
+    else:
+        found = cpu
+    limit = max(machine.memory_bytes, default=found.memory_bytes)
+    if limit > found.memory_bytes:
+        message = (
+            f"Only {format_size(found.memory_bytes)} is free, less than --memory, and the plan keeps to that."
+        )
+        return _noting(found, "less-memory-free", message, "Close other programs to free more.")
+    return found.model_copy(update={"memory_bytes": limit})
+
+
+def has_code_for(capability: tuple[int, int], built_for: list[str]) -> bool:
+    """Machine code runs on later cards of its own generation, and PTX on any later card."""
+    for name in built_for:
+        kind, _, digits = name.rstrip("af").partition("_")
+        if not digits.isdigit():
+            return True  # ROCm names its targets otherwise.
+        built = divmod(int(digits), 10)
+        if built <= capability and (kind == "compute" or built[0] == capability[0]):
+            return True
+    return False
+
+
+def _cuda(cpu: Hardware) -> Hardware:
+    indices = range(torch.cuda.device_count())
+    usable = [
+        i for i in indices if has_code_for(torch.cuda.get_device_capability(i), torch.cuda.get_arch_list())
+    ]
+    if not usable:
+        is_old = torch.cuda.get_device_capability(0) < (7, 5)
+        command = _INSTALL.format('"torch<2.15"', "cu126") if is_old else _INSTALL.format("torch", "cu130")
+        message = (
+            f"This build of torch has no code for the {torch.cuda.get_device_name(0)}, so the CPU is used."
+        )
+        return _noting(cpu, "torch-lacks-card", message, f"Run: {command}")
+    free = {index: torch.cuda.mem_get_info(index)[0] + torch.cuda.memory_reserved(index) for index in usable}
+    best = max(usable, key=free.__getitem__)
+    major, minor = torch.cuda.get_device_capability(best)
+    changes = {
+        "name": torch.cuda.get_device_name(best),
+        "kind": "cuda",
+        "device": f"cuda:{best}",
+        "devices": len(usable),
+        "capability": major + minor / 10,
+        # Asking has made this process's context, which a plan counts, so that much is ours as well.
+        "memory_bytes": free[best] + CUDA_CONTEXT_AT_START,
+    }
+    return cpu.model_copy(update=changes)
+
+
+def _mps(cpu: Hardware) -> Hardware:
+    memory = min(cpu.memory_bytes, torch.mps.recommended_max_memory())
+    found = cpu.model_copy(
+        update={"name": "Apple GPU", "kind": "mps", "device": "mps", "memory_bytes": memory}
+    )
+    message = "Apple's MPS runs the portable kernels, and snugtune has never been tested on it."
+    return _noting(found, "mps-untested", message, "Compare the first losses with a run on another machine.")
+
+
+def _noting(hardware: Hardware, code: str, message: str, fix: str) -> Hardware:
+    finding = Finding(code=code, severity="warning", message=message, fix=fix)
+    return hardware.model_copy(update={"findings": (*hardware.findings, finding)})

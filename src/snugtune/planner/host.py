@@ -1,0 +1,91 @@
+"""This process and the limits that its operating system or container puts on it."""
+
+import math
+import os
+import platform
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from snugtune.spec.machine import OperatingSystem
+
+
+def operating_system() -> OperatingSystem:
+    if sys.platform in ("win32", "darwin"):
+        return "windows" if sys.platform == "win32" else "macos"
+    return "wsl" if "microsoft" in platform.release().lower() else "linux"
+
+
+def processor_name() -> str:
+    return _field(Path("/proc/cpuinfo"), "model name") or platform.processor() or platform.machine()
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def peak_resident_bytes() -> int:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    # getrusage would report the peak of whichever process started this one, if that was higher.
+    if high_water := _field(Path("/proc/self/status"), "VmHWM"):
+        return int(high_water.split()[0]) * 1024
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def usable_ram_bytes(root: Path = Path("/")) -> int:
+    """What this process could hold in all: what it has now, and what is free within its container."""
+    free = [psutil.virtual_memory().available]
+    for group in _control_groups(root, "memory"):
+        limit = _number(group / "memory.max") or _number(group / "memory.limit_in_bytes")
+        if limit:
+            used = _number(group / "memory.current") or _number(group / "memory.usage_in_bytes") or 0
+            # Cached files count as used, but make way.
+            cached = sum(
+                int(_field(group / "memory.stat", f"{age}_file") or 0) for age in ("active", "inactive")
+            )
+            free.append(limit - used + cached)
+    return min(free) + resident_bytes()
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    cores = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        cores.append(len(os.sched_getaffinity(0)))
+    for group in _control_groups(root, "cpu"):
+        quota = _number(group / "cpu.max") or _number(group / "cpu.cfs_quota_us")
+        period = _number(group / "cpu.max", 1) or _number(group / "cpu.cfs_period_us")
+        if quota and period:
+            cores.append(max(1, math.floor(quota / period)))
+    return min(cores)
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's group and those above it, in either version of cgroups: any of them may set a limit."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            top = root / "sys/fs/cgroup" / (controller if controllers else "")
+            parts = [part for part in path.split("/") if part]
+            yield from (top.joinpath(*parts[:depth]) for depth in range(len(parts) + 1))
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""
+
+
+def _number(path: Path, position: int = 0) -> int | None:
+    words = _text(path).split()[position:]
+    return int(words[0]) if words and words[0].isdigit() else None
+
+
+def _field(path: Path, name: str) -> str:
+    lines = (line.removeprefix(name) for line in _text(path).splitlines() if line.startswith(name))
+    return next(lines, "").strip(" \t:")

@@ -1,0 +1,187 @@
+"""Running the step under the recorder, and what that tells."""
+
+import gc
+from collections import Counter
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from snugtune.data.packing import Batch
+from snugtune.models.assemble import assemble
+from snugtune.models.network import Network
+from snugtune.models.source import ModelSource
+from snugtune.ops.device import Device
+from snugtune.ops.linear import Linear
+from snugtune.planner.allocator import reserved_bytes
+from snugtune.planner.operations import Work
+from snugtune.planner.recorder import Recorder
+from snugtune.planner.workload import Sample
+from snugtune.spec.job import Job
+from snugtune.spec.setup import Setup
+from snugtune.step.step import Step
+
+# A label from `ops.labels`, what was done under it, and how often.
+Tally = list[tuple[str, Work, int]]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """It holds counts and no rates, so one trace serves any machine."""
+
+    layers: int
+    # The peak of device tensors in each phase, and their parts at the highest.
+    peaks: dict[str, int]
+    parts: dict[str, int]
+    # What CUDA's caching allocator would hold.
+    reserved_bytes: int
+    host_bytes: int
+    trained_numbers: int
+    largest_weight_numbers: int
+    # What generation keeps for each token of a prompt or an answer.
+    cache_numbers_per_token: int
+    # Of the typical micro-batch, and of one update.
+    micro_batch: Tally
+    update: Tally
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(self.peaks.values())
+
+
+def trace(
+    source: ModelSource, job: Job, setup: Setup, sample: Sample, new_token_ids: tuple[int, ...] = ()
+) -> Trace:
+    network = assemble(source, job, setup, Device("meta"), None, new_token_ids)
+    mode: AbstractContextManager[Any] = nullcontext()
+    if setup.path == "stock":
+        # Autocast and transformers' own choices need tensors that claim a real device.
+        mode = _make_fake(network)
+    with mode:
+        return record(Step(network), sample)
+
+
+def record(step: Step, sample: Sample) -> Trace:
+    """Two optimizer steps, since optimizer state arrives only after the first, and then an evaluation."""
+    network = step.network
+    recorder = Recorder(network.kit.device.is_traced)
+    trained = step.optimizer.parameters
+    recorder.claim([*network.parameters(), *network.buffers(), *network.weights_on_device], "weights")
+    recorder.claim(trained if network.kit.job.method == "lora" else [], "adapters")
+    recorder.claim(network.weights_on_host, "host")
+    phases: list[tuple[str, int]] = []
+    tallies: dict[str, Counter[tuple[str, Work]]] = {}
+
+    def enter(phase: str) -> None:
+        if phases:
+            tallies.setdefault(phases[-1][0], recorder.work)
+        recorder.work = Counter()
+        recorder.claim((each.grad for each in trained if each.grad is not None), "gradients")
+        phases.append((phase, len(recorder.events)))
+
+    hooks = [
+        network.register_forward_pre_hook(lambda *_: enter("forward" if network.training else "evaluation")),
+        network.register_forward_hook(lambda *_: enter("backward" if network.training else "evaluation")),
+    ]
+    typical, worst = Batch.of_sizes(sample.typical), [Batch.of_sizes(sizes) for sizes in sample.worst]
+    later_steps = [[typical, *worst]] if sample.accumulates else [[batch] for batch in worst]
+    # When cyclic garbage goes is chance, and the collector would take a third of the time.
+    gc.disable()
+    try:
+        with recorder:
+            for batches in [[typical], *later_steps]:
+                step.accumulate(batches, lr=0.0, seed=0)
+                enter("update")
+                step.update(gradient_factor=0.5)
+                recorder.claim(step.optimizer.state_tensors(), "optimizer")
+            step.optimizer.states.clear()
+            if sample.held_out is not None:
+                with torch.no_grad():
+                    network.eval()(Batch.of_sizes(sample.held_out))
+            enter("end")
+    finally:
+        gc.enable()
+        network.train()
+        for hook in hooks:
+            hook.remove()
+    return _summarize(recorder, phases, tallies, step)
+
+
+def _summarize(
+    recorder: Recorder,
+    phases: list[tuple[str, int]],
+    tallies: dict[str, Counter[tuple[str, Work]]],
+    step: Step,
+) -> Trace:
+    sizes, parts, events = recorder.sizes, recorder.parts, recorder.events[: phases[-1][1]]
+    phase_at = {start: phase for phase, start in phases}
+    peaks: dict[str, int] = {}
+    held = {True: 0, False: 0}
+    phase, peak, peak_at, host_peak = "forward", 0, 0, 0
+    for index, event in enumerate(events):
+        phase = phase_at.get(index, phase)
+        number = event if event >= 0 else ~event
+        held[parts[number] == "host"] += sizes[number] if event >= 0 else -sizes[number]
+        peaks[phase], host_peak = max(peaks.get(phase, 0), held[False]), max(host_peak, held[True])
+        if held[False] > peak:
+            peak, peak_at = held[False], index
+    by_part: Counter[str] = Counter()
+    for event in events[: peak_at + 1]:
+        by_part[_PART_OF.get(part := parts[max(event, ~event)], part)] += (
+            sizes[event] if event >= 0 else -sizes[~event]
+        )
+    on_device = ((max(e, ~e), sizes[e] if e >= 0 else 0) for e in events if parts[max(e, ~e)] != "host")
+    network = step.network
+    linears = [module for module in network.modules() if isinstance(module, Linear | torch.nn.Linear)]
+    layers = network.layers()
+    return Trace(
+        layers=len(layers),
+        peaks=peaks,
+        parts={part: size for part, size in by_part.items() if size and part != "host"},
+        reserved_bytes=reserved_bytes(on_device, peak),
+        host_bytes=host_peak,
+        trained_numbers=sum(each.numel() for each in step.optimizer.parameters),
+        largest_weight_numbers=max((each.in_features * each.out_features for each in linears), default=0),
+        cache_numbers_per_token=len(layers) * _key_and_value_width(network.model.config),
+        micro_batch=_listed(tallies["forward"] + tallies["backward"]),
+        update=_listed(tallies["update"]),
+    )
+
+
+_PART_OF = {"projection": "optimizer", "transfer": "activations"}
+
+
+def _listed(tally: Counter[tuple[str, Work]]) -> Tally:
+    return [(label, work, count) for (label, work), count in tally.items()]
+
+
+def _key_and_value_width(config: Any) -> int:
+    config = config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    head_size = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // heads
+    return 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_size
+
+
+def _make_fake(network: Network) -> FakeTensorMode:
+    """Swaps the network's meta tensors for fake ones on the CPU."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    fakes: dict[torch.Tensor, torch.Tensor] = {}
+
+    def fake(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor not in fakes:
+            with mode:
+                made = torch.empty(tensor.shape, dtype=tensor.dtype)
+                is_parameter = isinstance(tensor, torch.nn.Parameter)
+                fakes[tensor] = torch.nn.Parameter(made, tensor.requires_grad) if is_parameter else made
+        return fakes[tensor]
+
+    for module in network.modules():
+        for table in (module._parameters, module._buffers):
+            table.update({name: fake(each) for name, each in table.items() if each is not None})  # type: ignore[misc]
+        if isinstance(module, Linear):
+            module.packed[:] = map(fake, module.packed)
+    network.weights_on_device[:] = map(fake, network.weights_on_device)
+    network.kit.device.torch = torch.device("cpu")
+    return mode

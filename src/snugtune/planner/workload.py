@@ -1,0 +1,134 @@
+"""The micro-batches of a whole run, boiled down to the few that are worth tracing."""
+
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from snugtune.data.packing import Ints, pack
+from snugtune.data.schedule import Schedule
+from snugtune.spec.setup import Setup
+
+# A longer run is judged by this many examples' worth of its steps, and by its heaviest steps.
+_SAMPLED_EXAMPLES, _HEAVIEST_STEPS = 20_000, 20
+_MOST_STEPS_SEARCHED = 200_000
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Micro-batches, each as the `Corpus.sizes` of its examples."""
+
+    typical: Ints
+    worst: tuple[Ints, ...]
+    held_out: Ints | None
+    # Whether some step has several micro-batches, so that gradients exist during a forward pass.
+    accumulates: bool
+    micro_batches: float
+    # The whole run as a multiple of the typical micro-batch: in tokens, trained tokens and attention scores.
+    multiples: tuple[float, float, float]
+
+
+class Workload:
+    def __init__(self, sizes: Ints, schedule: Schedule, held_out: Ints | None = None) -> None:
+        """`sizes` may be a single row that stands for every example."""
+        self.sizes, self.schedule, self.held_out = sizes, schedule, held_out
+        self._samples: dict[tuple[int, bool], Sample] = {}
+
+    @property
+    def longest_example(self) -> int:
+        return int(self.sizes[:, 0].max())
+
+    @property
+    def largest_step(self) -> int:
+        return max(int(step[:, 0].sum()) for step in (*self._steps[0], *self._steps[1]))
+
+    @property
+    def tokens(self) -> int:
+        return self._steps[2]
+
+    def shortened(self, max_length: int) -> "Workload":
+        """With sources, or a causal model's examples, cut to this length."""
+
+        def cut(sizes: Ints) -> Ints:
+            total, source, trained = sizes.T
+            excess = np.maximum(0, np.where(source > 0, source, total) - max_length)
+            total, source = total - excess, np.maximum(0, source - excess)
+            return np.stack([total, source, np.minimum(trained, total - 1)], axis=1)
+
+        return Workload(cut(self.sizes), self.schedule, None if self.held_out is None else cut(self.held_out))
+
+    def sample(self, setup: Setup) -> Sample:
+        key = setup.micro_batch_tokens, setup.path == "stock"
+        if key not in self._samples:
+            self._samples[key] = self._sample(*key)
+        return self._samples[key]
+
+    @cached_property
+    def _steps(self) -> tuple[list[Ints], list[Ints], int]:
+        """The run's first steps, its heaviest later ones, and its tokens in all."""
+        schedule = self.schedule
+        if len(self.sizes) == 1:
+            per_epoch = -(-schedule.examples // schedule.batch_size)
+            epochs, rest = divmod(schedule.steps, per_epoch)
+            seen = epochs * schedule.examples + rest * schedule.batch_size
+            step = np.repeat(
+                self.sizes, min(schedule.batch_size, schedule.examples, _SAMPLED_EXAMPLES), axis=0
+            )
+            return [step], [], seen * int(self.sizes[0, 0])
+        steps = list(itertools.islice(schedule, _MOST_STEPS_SEARCHED))
+        totals = np.array([self.sizes[step, 0].sum() for step in steps])
+        longest = np.array([self.sizes[step, 0].max() for step in steps])
+        first = max(1, _SAMPLED_EXAMPLES // schedule.batch_size)
+        heavy = {
+            index + first
+            for each in (totals, longest)
+            for index in np.argsort(each[first:])[-_HEAVIEST_STEPS:]
+        }
+        tokens = int(totals.sum()) * schedule.steps // len(steps)
+        return (
+            [self.sizes[step] for step in steps[:first]],
+            [self.sizes[steps[i]] for i in sorted(heavy)],
+            tokens,
+        )
+
+    def _sample(self, token_limit: int, padded: bool) -> Sample:
+        def packed(step: Ints) -> list[Ints]:
+            return [step[indices] for indices in pack(step, token_limit, padded=padded)]
+
+        def measured(batches: list[Ints]) -> np.ndarray:
+            return np.array([_measure(batch, padded) for batch in batches], float)
+
+        first, heavy, tokens = self._steps
+        usual = [batch for step in first for batch in packed(step)]
+        every = usual + [batch for step in heavy for batch in packed(step)]
+        figures = measured(every)
+        mean = figures[: len(usual)].mean(0)
+        typical = int(np.argmin(np.abs(figures[: len(usual)] / mean - 1) @ [4, 1, 1, 1]))
+        count = len(usual) * tokens / sum(int(step[:, 0].sum()) for step in first)
+        # Memory follows tokens. Attention and the loss can peak on another batch, if that has far more for them.
+        worst = [int(np.lexsort((figures[:, 2], figures[:, 3]))[-1])]
+        for column in (2, 1):
+            rival = int(np.argmax(figures[:, column]))
+            if figures[rival, column] > 1.5 * figures[worst, column].max():
+                worst.append(rival)
+        held_out = None if self.held_out is None else packed(self.held_out)
+        multiples = count * mean / figures[typical]
+        return Sample(
+            typical=every[typical],
+            worst=tuple(every[index] for index in worst),
+            held_out=None if held_out is None else held_out[int(np.argmax(measured(held_out)[:, 3]))],
+            accumulates=len(every) > len(first) + len(heavy),
+            micro_batches=count,
+            multiples=(multiples[0], multiples[1], multiples[2]),
+        )
+
+
+def _measure(sizes: Ints, padded: bool) -> tuple[float, float, float, float]:
+    """Tokens, trained tokens, attention scores, and tokens weighted by the memory that they take."""
+    sources, targets, trained = sizes[:, 1], sizes[:, 0] - sizes[:, 1], sizes[:, 2]
+    if padded:
+        sources, targets = np.full_like(sources, sources.max()), np.full_like(targets, targets.max())
+        trained = targets
+    scores = (sources**2 + targets**2 + sources * targets).sum()
+    return sources.sum() + targets.sum(), trained.sum(), scores, sources.sum() + 1.2 * targets.sum()

@@ -1,0 +1,53 @@
+"""A machine as the planner sees it, detected or named."""
+
+from typing import Literal
+
+from snugtune.spec.base import Spec
+from snugtune.spec.findings import Finding
+from snugtune.spec.machine import OperatingSystem
+from snugtune.spec.setup import Dtype
+
+
+class Gpu(Spec):
+    """A card in the catalogue."""
+
+    name: str
+    aliases: tuple[str, ...] = ()
+    capability: float
+    memory_mib: int
+    tflops: dict[Dtype, float]
+    gb_per_second: float
+    # Between host and card, with pinned memory.
+    link_gb_per_second: float = 12.0
+    source: str = ""
+
+
+class Rates(Spec):
+    """Per second, or in seconds."""
+
+    # Keyed by dtype, and by "onednn" for fp32 products through oneDNN.
+    matmul_flops: dict[str, float]
+    attention_flops: dict[str, float]
+    memory_bytes: float
+    # What the host spends on each operation, whatever its size.
+    launch_seconds: float
+    link_bytes: float = 12e9
+    disk_bytes: float = 1e9
+    # For work that is bound by arithmetic on a CPU, for each element or byte, by its kind in the cost rules.
+    extra_seconds: dict[str, float] = {}
+
+
+class Hardware(Spec):
+    name: str
+    kind: Literal["cpu", "cuda", "mps"]
+    # The device's name in torch; None for a machine that is only named.
+    device: str | None
+    devices: int = 1
+    capability: float | None = None
+    # All that one device may hold. On a CPU, the process's resident memory.
+    memory_bytes: int
+    # None where it is no limit.
+    ram_bytes: int | None
+    cores: int | None = None
+    os: OperatingSystem
+    findings: tuple[Finding, ...] = ()

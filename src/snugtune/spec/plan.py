@@ -1,0 +1,49 @@
+"""The planner's answer. Every figure in it is predicted."""
+
+from snugtune.spec.base import Spec
+from snugtune.spec.findings import Finding
+from snugtune.spec.hardware import Hardware
+from snugtune.spec.setup import Setup
+
+
+class Rejected(Spec):
+    setup: Setup
+    reason: str
+
+
+class Remedy(Spec):
+    """A change to the command that was checked to fit."""
+
+    change: str
+    peak_bytes: int
+
+
+class Plan(Spec):
+    """When nothing fits, it describes the setup that came nearest.
+
+    The figures are None only in the run of a model that cannot be traced.
+    """
+
+    format_version: int = 1
+    fits: bool
+    peak_tensor_bytes: int | None = None
+    peak_bytes: int | None = None
+    host_ram_bytes: int | None = None
+    disk_bytes: int | None = None
+    seconds: float | None = None
+    seconds_range: tuple[float, float] | None = None
+    tokens_per_second: float | None = None
+    # The traced tensors at their peak, and what a trace cannot see. Together they make `peak_bytes`.
+    memory: dict[str, int] = {}
+    modelled: dict[str, int] = {}
+    steps: int
+    tokens: int
+    max_length: int
+    hardware: Hardware
+    setup: Setup
+    reasons: tuple[str, ...] = ()
+    rejected: tuple[Rejected, ...] = ()
+    remedies: tuple[Remedy, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    # With several named GPUs: the plan for each, this one's first.
+    comparison: tuple["Plan", ...] = ()

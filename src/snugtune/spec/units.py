@@ -1,0 +1,33 @@
+"""Sizes and durations, read from and written for people."""
+
+import re
+
+_UNITS = {"b": 1} | {
+    f"{prefix}{infix}b": base ** (power + 1)
+    for power, prefix in enumerate("kmgt")
+    for infix, base in (("", 1000), ("i", 1024))
+}
+_SIZE = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]{0,15})?|\.[0-9]{1,15})\s*([a-zA-Z]*)\s*")
+
+
+def parse_size(text: str) -> int:
+    match = _SIZE.fullmatch(text)
+    if match is None or match[2].lower() not in _UNITS:
+        number = match[1] if match else "7"
+        problem = "has no unit" if match and not match[2] else "is not a size"
+        raise ValueError(f"{text!r} {problem}. Write {number}GB (10^9 bytes) or {number}GiB (2^30 bytes)")
+    size = round(float(match[1]) * _UNITS[match[2].lower()])
+    if size == 0:
+        raise ValueError(f"{text!r} is no memory at all")
+    return size
+
+
+def format_size(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
+
+
+def format_duration(seconds: float) -> str:
+    for unit, length, least in (("days", 86400, 2), ("h", 3600, 1.5), ("min", 60, 1.5)):
+        if seconds >= least * length:
+            return f"{seconds / length:.1f} {unit}"
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"

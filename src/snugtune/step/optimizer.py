@@ -1,0 +1,113 @@
+"""Applying gradients to weights, whichever rule is used and however the weights are stored."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snugtune.models.network import Network
+from snugtune.models.targets import matches
+from snugtune.ops.labels import labelled
+from snugtune.ops.linear import Linear
+from snugtune.step.galore import Galore
+from snugtune.step.rules import BETAS, EPSILON, AdamW, Rule, State, rule_named
+
+# A larger weight is updated some rows at a time, which bounds the fp32 copies that an update makes.
+_PIECE = 2**23
+
+
+class Optimizer:
+    def __init__(self, network: Network) -> None:
+        job, setup = network.kit.job, network.kit.setup
+        self.parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        self.states: dict[Any, Any] = {}
+        self._weight_decay = job.weight_decay
+        self._rule = rule_named(setup.optimizer, network.kit.device)
+        self._projected: dict[Tensor, Rule] = {}
+        if job.method == "galore":
+            assert job.rank and job.targets
+            for name, module in network.model.named_modules():
+                if isinstance(module, Linear) and module.weight is not None and matches(name, job.targets):
+                    self._projected[module.weight] = Galore(self._rule, job.rank)
+
+    @torch.no_grad()
+    def update(self, parameters: list[nn.Parameter], lr: float) -> None:
+        """Uses these parameters' gradients, and frees them."""
+        together: dict[float, list[Any]] = {}
+        with labelled("optimizer"):
+            for parameter in parameters:
+                fusable = isinstance(self._rule, AdamW) and parameter not in self._projected
+                if fusable and parameter.dtype == torch.float32:
+                    together.setdefault(self._decay(parameter), []).append(parameter)
+                else:
+                    self._update_alone(parameter, lr)
+                    parameter.grad = None
+            for decay, group in together.items():
+                states = [self.states.setdefault(parameter, {}) for parameter in group]
+                self._rule.update(group, [parameter.grad for parameter in group], states, lr, decay)
+                for parameter in group:
+                    parameter.grad = None
+
+    def state_tensors(self) -> Iterator[Tensor]:
+        pending = list(self.states.values())
+        while pending:
+            item = pending.pop()
+            if isinstance(item, dict):
+                pending += item.values()
+            elif isinstance(item, Tensor):
+                yield item
+
+    def _decay(self, parameter: Tensor) -> float:
+        """Norms and biases do not decay."""
+        return self._weight_decay if parameter.dim() > 1 else 0.0
+
+    def _update_alone(self, parameter: nn.Parameter, lr: float) -> None:
+        assert parameter.grad is not None
+        rule = self._projected.get(parameter, self._rule)
+        rows = (
+            len(parameter) if rule is not self._rule else max(1, _PIECE * len(parameter) // parameter.numel())
+        )
+        states: dict[int, State] = self.states.setdefault(parameter, {})
+        for index, (piece, grad) in enumerate(
+            zip(parameter.split(rows), parameter.grad.split(rows), strict=True)
+        ):
+            value = piece.float()
+            rule.update([value], [grad.float()], [states.setdefault(index, {})], lr, self._decay(parameter))
+            if value is not piece:
+                piece.copy_(round_stochastically(value))
+
+
+class TorchAdamW(Optimizer):
+    """The stock path's optimizer, whose state has the weights' dtype."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__(network)
+        groups = [
+            {
+                "params": [each for each in self.parameters if self._decay(each) == decay],
+                "weight_decay": decay,
+            }
+            for decay in sorted({self._decay(each) for each in self.parameters})
+        ]
+        kernel = {"fused": True} if network.kit.setup.fused_optimizer else {"foreach": True}
+        self._optimizer = torch.optim.AdamW(groups, betas=BETAS, eps=EPSILON, **kernel)  # type: ignore[arg-type]
+        self.states = self._optimizer.state
+
+    def update(self, parameters: list[nn.Parameter], lr: float) -> None:
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        with labelled("optimizer"):
+            self._optimizer.step()
+        self._optimizer.zero_grad()
+
+
+def round_stochastically(value: Tensor) -> Tensor:
+    """Overwrites fp32 with numbers that bf16 holds exactly, up or down at random and right on average.
+
+    Rounding to the nearest would lose every update below 0.2% of its weight, which is most of them.
+    """
+    noise = value.new_empty(-(-value.numel() // 2), dtype=torch.int64).random_(-(2**63), None)
+    low_bits = noise.view(torch.int32)[: value.numel()].bitwise_and_(0xFFFF)
+    value.view(torch.int32).add_(low_bits.view(value.shape)).bitwise_and_(-0x10000)
+    return value

@@ -1,0 +1,68 @@
+"""One optimizer step: accumulate gradients over micro-batches, measure them, and update."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from snugtune.data.packing import Batch
+from snugtune.models.network import Network
+from snugtune.ops.labels import labelled
+from snugtune.step.optimizer import Optimizer, TorchAdamW
+
+
+class Step:
+    """Never reads a tensor's value. Whoever runs it reads `accumulate`'s result once, and decides the update."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        setup = network.kit.setup
+        is_stock_adamw = setup.path == "stock" and setup.optimizer == "adamw"
+        self.optimizer = TorchAdamW(network) if is_stock_adamw else Optimizer(network)
+        self._lr = 0.0
+        if setup.update_in_backward:
+            for parameter in self.optimizer.parameters:
+                parameter.register_post_accumulate_grad_hook(self._update_now)
+
+    def accumulate(self, batches: Sequence[Batch], lr: float, seed: int, loss_scale: float = 1.0) -> Tensor:
+        """The loss for each trained token of all the batches, and the norm of its scaled gradient."""
+        self._lr = lr
+        trained = sum(batch.trained_count for batch in batches)
+        losses = [
+            self.backward(batch, loss_scale / trained, seed + index) for index, batch in enumerate(batches)
+        ]
+        loss = torch.stack(losses).sum() / trained
+        return torch.stack([loss, self._gradient_norm().to(loss.dtype) if self._gradients() else loss * 0])
+
+    def backward(self, batch: Batch, weight: float, seed: int) -> Tensor:
+        self.network.kit.masks.draw(seed)
+        loss = self.network(batch)
+        (loss * weight).backward()
+        return loss.detach()
+
+    def update(self, gradient_factor: float = 1.0) -> None:
+        """The factor clips the gradients, and undoes a loss scale."""
+        if not (gradients := self._gradients()):
+            return
+        with labelled("optimizer"):
+            if gradient_factor != 1:
+                torch._foreach_mul_(gradients, gradient_factor)
+            del gradients
+            self.optimizer.update(
+                [each for each in self.optimizer.parameters if each.grad is not None], self._lr
+            )
+
+    def discard_gradients(self) -> None:
+        for parameter in self.optimizer.parameters:
+            parameter.grad = None
+
+    def _gradients(self) -> list[Tensor]:
+        return [each.grad for each in self.optimizer.parameters if each.grad is not None]
+
+    def _gradient_norm(self) -> Tensor:
+        with labelled("optimizer"):
+            return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(self._gradients())).float())
+
+    def _update_now(self, parameter: Tensor) -> None:
+        assert isinstance(parameter, nn.Parameter)
+        self.optimizer.update([parameter], self._lr)

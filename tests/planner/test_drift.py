@@ -1,0 +1,101 @@
+"""The planner's trace must be the real step: the same peak, and a price for every operation."""
+
+import pytest
+from tiny import CONFIGS, FAST_FAMILIES, make_corpus, make_step, open_job
+
+from snugtune.data.schedule import Schedule
+from snugtune.ops.attention import pattern
+from snugtune.planner.trace import record, trace
+from snugtune.planner.workload import Workload
+from snugtune.spec.setup import Setup
+
+SHAPES = [(40, 14), (13, 57), (5, 1), (64, 22), (39, 14), (70, 31)]
+BF16 = {"dtype": "bf16", "storage": "bf16"}
+# For each: the setup, and the job's settings.
+CASES = {
+    "plain": ({}, {}),
+    "dropout": ({"micro_batch_tokens": 128, "loss_chunk": 16}, {"dropout": 0.1, "lora_dropout": 0.05}),
+    "checkpointed": ({**BF16, "checkpointed_layers": 2, "micro_batch_tokens": 200}, {}),
+    "lean": ({"checkpointed_layers": 9, "feed_forward_tile": 96, "offload_checkpoints": True}, {}),
+    "full": ({"dtype": "bf16"}, {"method": "full", "label_smoothing": 0.1}),
+    "stock": ({"path": "stock", "attention": "eager", "micro_batch_tokens": 400}, {}),
+    "fused attention": ({"attention": "cpu"}, {}),
+    "onednn": ({"matmul": "onednn"}, {}),
+    "fp16": ({"dtype": "fp16", "storage": "fp16"}, {}),
+    "narrow storage": ({"storage": "bf16"}, {}),
+    "nf4": ({"quantize": "nf4"}, {}),
+    "int8": ({**BF16, "quantize": "int8"}, {}),
+    "from disk": ({"streamed_layers": 3, "stream_from": "disk", "checkpointed_layers": 9}, {}),
+    "nf4 from ram": ({"streamed_layers": 2, "quantize": "nf4"}, {}),
+    "pure bf16": ({**BF16, "optimizer": "adafactor", "update_in_backward": True}, {"method": "full"}),
+    "8-bit": ({"optimizer": "adamw8bit"}, {"method": "full"}),
+    "galore": ({}, {"method": "galore"}),
+    "stock nf4": ({"path": "stock", "attention": "eager", "quantize": "nf4", "checkpointed_layers": 9}, {}),
+    "stock autocast": (
+        {"path": "stock", "attention": "sdpa", "dtype": "bf16", "autocast": True},
+        {"method": "full"},
+    ),
+}
+FOR_EVERY_FAMILY = ["plain", "dropout", "checkpointed", "lean", "full"]
+PAIRS = [
+    *((family, case) for family in FAST_FAMILIES for case in FOR_EVERY_FAMILY),
+    *(
+        (family, case)
+        for family in ("flan-t5", "llama", "gpt2")
+        for case in CASES
+        if case not in FOR_EVERY_FAMILY
+    ),
+    *((family, "stock") for family in CONFIGS if family not in ("flan-t5", "llama", "gpt2")),
+]
+
+
+def sample_for(source, setup):
+    sizes = make_corpus(SHAPES, source.is_seq2seq).sizes
+    return Workload(sizes, Schedule(len(sizes), 6, 2, 0), sizes[:2]).sample(setup)
+
+
+def unpriced(traced):
+    return {work.kind for _, work, _ in traced.micro_batch + traced.update if work.kind.startswith("unknown")}
+
+
+def assert_no_drift(folder, setup, settings, new_token_ids=()):
+    job, source = open_job(folder, **settings)
+    sample = sample_for(source, setup)
+    real = record(make_step(folder, setup, new_token_ids=new_token_ids, **settings), sample)
+    traced = trace(source, job, setup, sample, new_token_ids)
+    assert traced.peak_bytes == pytest.approx(real.peak_bytes, rel=0.01)
+    assert traced.peaks["update"] == pytest.approx(real.peaks["update"], rel=0.01)
+    assert sum(traced.parts.values()) == traced.peak_bytes
+    assert not unpriced(traced)
+
+
+@pytest.mark.parametrize(("family", "case"), PAIRS)
+def test_the_traced_peak_is_the_real_one(tiny_model, family, case):
+    pins, settings = CASES[case]
+    assert_no_drift(tiny_model(family), Setup(**pins), settings)
+
+
+@pytest.mark.parametrize("family", ["flan-t5", "mistral"])
+def test_query_blocks_and_new_rows_do_not_drift(tiny_model, monkeypatch, family):
+    monkeypatch.setattr(pattern, "BLOCK_SCORES", 1000)
+    monkeypatch.setattr(pattern, "_LEAST_BLOCK_QUERIES", 32)
+    assert_no_drift(tiny_model(family), Setup(), {}, new_token_ids=(5, 9))
+
+
+@pytest.mark.parametrize(
+    ("family", "kernel", "path"),
+    [
+        *((family, "efficient", "fast") for family in ("flan-t5", "llama", "mistral", "gpt2")),
+        *((family, "flash", "fast") for family in ("llama", "mistral", "gpt2", "neox")),
+        ("llama", "flash", "stock"),
+        ("flan-t5", "efficient", "stock"),
+    ],
+)
+def test_gpu_kernels_trace_without_a_gpu(tiny_model, family, kernel, path):
+    job, source = open_job(tiny_model(family), dropout=0.1)
+    setup = Setup(**BF16, attention=kernel, path=path, checkpointed_layers=1)
+    traced = trace(source, job, setup, sample_for(source, setup))
+    kinds = {work.kind for _, work, _ in traced.micro_batch}
+    assert kernel in kinds
+    assert path == "stock" or "batched matmul" not in kinds
+    assert not unpriced(traced)
