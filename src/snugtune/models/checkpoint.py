@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -22,6 +23,7 @@ _DTYPES = {
     "I8": torch.int8,
     "U8": torch.uint8,
 }
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _DOWNLOAD_AGAIN = "Download or save the model again."
 
 
@@ -83,8 +85,14 @@ class Checkpoint:
                     piece.copy_(landing)
 
 
+def is_downloaded(model: str) -> bool:
+    """Or at least begun, for a model in several files."""
+    names = [name + suffix for name in _WEIGHT_FILES for suffix in ("", ".index.json")]
+    return Path(model).is_dir() or any(isinstance(try_to_load_from_cache(model, name), str) for name in names)
+
+
 def _weight_files(model: str) -> list[Path]:
-    for name in ("model.safetensors", "pytorch_model.bin"):
+    for name in _WEIGHT_FILES:
         if single := fetch(model, name):
             return [single]
         if index := fetch(model, f"{name}.index.json"):

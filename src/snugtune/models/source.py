@@ -3,6 +3,7 @@
 import copy
 import json
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 import transformers
 
 from snugtune.models.hub import fetch
+from snugtune.models.targets import transformer_layers
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 from snugtune.spec.model_facts import ModelFacts
@@ -58,7 +60,7 @@ class ModelSource:
     def model_class(self) -> Any:
         return transformers.AutoModelForSeq2SeqLM if self.is_seq2seq else transformers.AutoModelForCausalLM
 
-    @property
+    @cached_property
     def facts(self) -> ModelFacts:
         text = self.config.get_text_config(decoder=not self.is_seq2seq)
         max_positions = getattr(text, "max_position_embeddings", None)
@@ -99,6 +101,20 @@ class ModelSource:
             or self.raw.get("scale_decoder_outputs") is False
             or self.config.model_type in ("mt5", "umt5")
         )
+
+    @cached_property
+    def layer_count(self) -> int:
+        """Of the encoder and the decoder together."""
+        return len(transformer_layers(self.skeleton())) or getattr(self.config, "num_hidden_layers", 1)
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.skeleton().parameters())
+
+    @cached_property
+    def can_checkpoint(self) -> bool:
+        model = self.skeleton()
+        return bool(model.supports_gradient_checkpointing and transformer_layers(model))
 
     def skeleton(self) -> Any:
         """The transformers model with every tensor on the meta device."""

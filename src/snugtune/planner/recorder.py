@@ -22,6 +22,7 @@ class _Known(NamedTuple):
 
 # Meta kernels are written in Python and take ten times as long as looking their results up.
 _known: dict[Any, _Known] = {}
+_LEAST_MAPPED_BYTES = 2**17
 _VIEW = _Known(Work("view"), 0, None)
 
 
@@ -72,6 +73,8 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _allocate(self, size: int, part: str) -> int:
+        if size >= _LEAST_MAPPED_BYTES:
+            self.work[current_label(), Work("allocate", bytes=size)] += 1
         self.events.append(len(self.sizes))
         self.sizes.append(size)
         self.parts.append(part)

@@ -15,9 +15,9 @@ from snugtune.models.network import Network
 from snugtune.models.source import ModelSource
 from snugtune.ops.device import Device
 from snugtune.ops.linear import Linear
-from snugtune.planner.allocator import reserved_bytes
 from snugtune.planner.operations import Work
 from snugtune.planner.recorder import Recorder
+from snugtune.planner.timeline import Timeline
 from snugtune.planner.workload import Sample
 from snugtune.spec.job import Job
 from snugtune.spec.setup import Setup
@@ -31,20 +31,15 @@ Tally = list[tuple[str, Work, int]]
 class Trace:
     """It holds counts and no rates, so one trace serves any machine."""
 
-    layers: int
     # The peak of device tensors in each phase, and their parts at the highest.
     peaks: dict[str, int]
     parts: dict[str, int]
-    # What CUDA's caching allocator would hold.
-    reserved_bytes: int
-    host_bytes: int
-    trained_numbers: int
-    largest_weight_numbers: int
-    # What generation keeps for each token of a prompt or an answer.
-    cache_numbers_per_token: int
-    # Of the typical micro-batch, and of one update.
+    # Sizes that the modelled terms are worked out from.
+    counts: dict[str, int]
+    # Of the typical micro-batch, of one update, and of GaLore's occasional SVDs.
     micro_batch: Tally
     update: Tally
+    projection: Tally
 
     @property
     def peak_bytes(self) -> int:
@@ -72,12 +67,9 @@ def record(step: Step, sample: Sample) -> Trace:
     recorder.claim(trained if network.kit.job.method == "lora" else [], "adapters")
     recorder.claim(network.weights_on_host, "host")
     phases: list[tuple[str, int]] = []
-    tallies: dict[str, Counter[tuple[str, Work]]] = {}
+    work_of_steps: list[Counter[tuple[str, Work]]] = []
 
     def enter(phase: str) -> None:
-        if phases:
-            tallies.setdefault(phases[-1][0], recorder.work)
-        recorder.work = Counter()
         recorder.claim((each.grad for each in trained if each.grad is not None), "gradients")
         phases.append((phase, len(recorder.events)))
 
@@ -92,10 +84,13 @@ def record(step: Step, sample: Sample) -> Trace:
     try:
         with recorder:
             for batches in [[typical], *later_steps]:
+                recorder.work = Counter()
+                work_of_steps.append(recorder.work)
                 step.accumulate(batches, lr=0.0, seed=0)
                 enter("update")
                 step.update(gradient_factor=0.5)
                 recorder.claim(step.optimizer.state_tensors(), "optimizer")
+            recorder.work = Counter()
             step.optimizer.states.clear()
             if sample.held_out is not None:
                 with torch.no_grad():
@@ -106,55 +101,36 @@ def record(step: Step, sample: Sample) -> Trace:
         network.train()
         for hook in hooks:
             hook.remove()
-    return _summarize(recorder, phases, tallies, step)
-
-
-def _summarize(
-    recorder: Recorder,
-    phases: list[tuple[str, int]],
-    tallies: dict[str, Counter[tuple[str, Work]]],
-    step: Step,
-) -> Trace:
-    sizes, parts, events = recorder.sizes, recorder.parts, recorder.events[: phases[-1][1]]
-    phase_at = {start: phase for phase, start in phases}
-    peaks: dict[str, int] = {}
-    held = {True: 0, False: 0}
-    phase, peak, peak_at, host_peak = "forward", 0, 0, 0
-    for index, event in enumerate(events):
-        phase = phase_at.get(index, phase)
-        number = event if event >= 0 else ~event
-        held[parts[number] == "host"] += sizes[number] if event >= 0 else -sizes[number]
-        peaks[phase], host_peak = max(peaks.get(phase, 0), held[False]), max(host_peak, held[True])
-        if held[False] > peak:
-            peak, peak_at = held[False], index
-    by_part: Counter[str] = Counter()
-    for event in events[: peak_at + 1]:
-        by_part[_PART_OF.get(part := parts[max(event, ~event)], part)] += (
-            sizes[event] if event >= 0 else -sizes[~event]
-        )
-    on_device = ((max(e, ~e), sizes[e] if e >= 0 else 0) for e in events if parts[max(e, ~e)] != "host")
-    network = step.network
-    linears = [module for module in network.modules() if isinstance(module, Linear | torch.nn.Linear)]
-    layers = network.layers()
+    memory = Timeline(recorder, phases)
+    first, last = work_of_steps[0], work_of_steps[-1]
     return Trace(
-        layers=len(layers),
-        peaks=peaks,
-        parts={part: size for part, size in by_part.items() if size and part != "host"},
-        reserved_bytes=reserved_bytes(on_device, peak),
-        host_bytes=host_peak,
-        trained_numbers=sum(each.numel() for each in step.optimizer.parameters),
-        largest_weight_numbers=max((each.in_features * each.out_features for each in linears), default=0),
-        cache_numbers_per_token=len(layers) * _key_and_value_width(network.model.config),
-        micro_batch=_listed(tallies["forward"] + tallies["backward"]),
-        update=_listed(tallies["update"]),
+        peaks=memory.peaks,
+        parts=memory.parts,
+        counts=_counts(step) | {"allocator slack": memory.cuda_slack(), "pinned bytes": memory.pinned_peak},
+        micro_batch=[
+            (*entry, count) for entry, count in first.items() if entry[0] not in ("optimizer", "projection")
+        ],
+        # The first update also makes the optimizer's state.
+        update=[(*entry, count) for entry, count in last.items() if entry[0] == "optimizer"],
+        projection=[(*entry, count) for entry, count in first.items() if entry[0] == "projection"],
     )
 
 
-_PART_OF = {"projection": "optimizer", "transfer": "activations"}
-
-
-def _listed(tally: Counter[tuple[str, Work]]) -> Tally:
-    return [(label, work, count) for (label, work), count in tally.items()]
+def _counts(step: Step) -> dict[str, int]:
+    network = step.network
+    linears = [module for module in network.modules() if isinstance(module, Linear)]
+    elsewhere = sum(each.in_features * each.out_features for each in linears if each.weight is None)
+    weights = elsewhere + sum(each.numel() for each in network.parameters())
+    trained = sum(each.numel() for each in step.optimizer.parameters)
+    head = network.model.get_output_embeddings().weight.numel() if network.kit.new_rows else 0
+    return {
+        "weight numbers": weights,
+        "trained numbers": trained,
+        "saved numbers": head + (trained if network.kit.job.method == "lora" else weights),
+        "largest weight numbers": max((each.in_features * each.out_features for each in linears), default=0),
+        # What generation keeps for each token of a prompt or an answer.
+        "cache numbers": len(network.layers()) * _key_and_value_width(network.model.config),
+    }
 
 
 def _key_and_value_width(config: Any) -> int:

@@ -1,7 +1,7 @@
 """The micro-batches of a whole run, boiled down to the few that are worth tracing."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -24,6 +24,8 @@ class Sample:
     held_out: Ints | None
     # Whether some step has several micro-batches, so that gradients exist during a forward pass.
     accumulates: bool
+    # Whether every micro-batch has the same number of tokens.
+    is_uniform: bool
     micro_batches: float
     # The whole run as a multiple of the typical micro-batch: in tokens, trained tokens and attention scores.
     multiples: tuple[float, float, float]
@@ -39,24 +41,35 @@ class Workload:
     def longest_example(self) -> int:
         return int(self.sizes[:, 0].max())
 
-    @property
-    def largest_step(self) -> int:
-        return max(int(step[:, 0].sum()) for step in (*self._steps[0], *self._steps[1]))
+    def whole_step_tokens(self, padded: bool) -> int:
+        """The size of micro-batch that holds any step whole."""
+        return max(int(_measure(step, padded)[0]) for step in (*self._steps[0], *self._steps[1]))
 
     @property
     def tokens(self) -> int:
         return self._steps[2]
 
-    def shortened(self, max_length: int) -> "Workload":
-        """With sources, or a causal model's examples, cut to this length."""
+    def at_length(self, length: int, stretch: bool) -> "Workload":
+        """With sources, or a causal model's examples, cut to this length, or with `stretch` all made so long."""
 
-        def cut(sizes: Ints) -> Ints:
+        def resized(sizes: Ints) -> Ints:
             total, source, trained = sizes.T
-            excess = np.maximum(0, np.where(source > 0, source, total) - max_length)
-            total, source = total - excess, np.maximum(0, source - excess)
-            return np.stack([total, source, np.minimum(trained, total - 1)], axis=1)
+            if stretch:
+                total, source, trained = sizes.max(0, keepdims=True).T
+                total = source + trained if source.any() else total
+            change = length - np.where(source > 0, source, total)
+            change = change if stretch else np.minimum(change, 0)
+            if source.any():
+                return np.stack([total + change, source + change, trained], axis=1)
+            total = total + change
+            return np.stack([total, source, total - 1 if stretch else np.minimum(trained, total - 1)], axis=1)
 
-        return Workload(cut(self.sizes), self.schedule, None if self.held_out is None else cut(self.held_out))
+        return Workload(
+            resized(self.sizes), self.schedule, None if self.held_out is None else resized(self.held_out)
+        )
+
+    def with_batch_size(self, batch_size: int) -> "Workload":
+        return Workload(self.sizes, replace(self.schedule, batch_size=batch_size), self.held_out)
 
     def sample(self, setup: Setup) -> Sample:
         key = setup.micro_batch_tokens, setup.path == "stock"
@@ -119,6 +132,7 @@ class Workload:
             worst=tuple(every[index] for index in worst),
             held_out=None if held_out is None else held_out[int(np.argmax(measured(held_out)[:, 3]))],
             accumulates=len(every) > len(first) + len(heavy),
+            is_uniform=bool((figures[:, 0] == figures[0, 0]).all()),
             micro_batches=count,
             multiples=(multiples[0], multiples[1], multiples[2]),
         )

@@ -1,6 +1,6 @@
 """How a job runs. A setup changes speed and memory, and leaves what is learned alone, rounding apart."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -48,3 +48,7 @@ class Setup(Spec):
     # The stock path's own switches, for reproducing other scripts.
     autocast: bool = False
     fused_optimizer: bool = True
+
+    def differences(self, other: "Setup") -> dict[str, Any]:
+        """This setup's fields, where they are not as in the other."""
+        return {name: value for name, value in self if value != getattr(other, name)}

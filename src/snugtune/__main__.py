@@ -1,0 +1,3 @@
+from snugtune.cli.main import main
+
+main()

@@ -1,0 +1,97 @@
+"""The flags, each described once for all the commands that take it. `spec` checks their values."""
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+import typer
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+
+class Flag(NamedTuple):
+    name: str
+    type: Any
+    help: str
+    metavar: str | None = None
+
+
+DATA = [
+    Flag("prompt", str, 'Template for the prompt, such as "{question} {context}".', "TEMPLATE"),
+    Flag("response", str, 'Template for the answer, such as "{answer}".', "TEMPLATE"),
+    Flag(
+        "max_length",
+        int,
+        "Most tokens in an example, or in an encoder-decoder's source. Default: from the data.",
+    ),
+    Flag("max_target_length", int, "Most tokens in an encoder-decoder's target."),
+    Flag("tokenizer", str, "Where the tokenizer is, when MODEL has none.", "NAME"),
+    Flag("eval_data", str, "Held-out data. Default: a seeded split of DATA.", "FILE"),
+    Flag("eval", bool, "Hold examples out, and compare with the base model. Default: yes."),
+    Flag("skip_bad_rows", bool, "Count broken rows and go on, in place of stopping."),
+    Flag("repair_tokenizer", bool, "Give tokens to characters that the tokenizer loses. Default: yes."),
+    Flag(
+        "rope_scaling", float, "Stretch rotary positions by this factor, for inputs past the model's limit."
+    ),
+    Flag("seed", int, "Of the split, the order, the adapters and dropout. Default: 0."),
+]
+LEARNING = [
+    Flag("method", str, "Default: lora.", "lora|full|galore"),
+    Flag("rank", int, "Default: 16 for LoRA, 128 for GaLore."),
+    Flag("alpha", float, "LoRA's scale is alpha over rank. Default: twice the rank."),
+    Flag("targets", str, "Linear layers to adapt. Default: all.", "A,B"),
+    Flag("freeze_embeddings", bool, "With full and galore, leave the embedding and the head as they are."),
+    Flag("lr", float, "Peak learning rate. Default: by family and method."),
+    Flag("epochs", float, "Default: 1, or 3 with under 1,000 examples."),
+    Flag("max_steps", int, "Optimizer steps, in place of --epochs."),
+    Flag("batch_size", int, "Examples in each optimizer step. Default: 16 for encoder-decoders, else 8."),
+    Flag("schedule", str, "Default: linear.", "linear|cosine|constant"),
+    Flag("warmup", float, "Share of the steps that warm up. Default: 0.05."),
+    Flag("weight_decay", float, "Default: 0."),
+    Flag("max_grad_norm", float, "Clip gradients to this norm; 0 for never. Default: 1."),
+    Flag("label_smoothing", float, "Default: 0."),
+    Flag("dropout", float, "The model's own dropout. Default: as in its config."),
+    Flag("lora_dropout", float, "Default: 0."),
+]
+INEXACT = [
+    Flag(
+        "quantize", str, "auto quantizes only if it must, or to be over twice as fast.", "auto|none|nf4|int8"
+    ),
+    Flag("optimizer", str, "auto takes AdamW by the same rule.", "auto|adamw|adamw8bit|adafactor"),
+]
+MACHINE = [
+    Flag("memory", str, "Most that the device may hold, such as 7GiB. On a CPU, resident memory.", "SIZE"),
+    Flag("ram", str, "Most host RAM, such as 64GB.", "SIZE"),
+    Flag("engine", str, "Default: auto.", "auto|local"),
+    Flag("set", list[str], "Pin one field of the setup, such as dtype=fp32. May be repeated.", "KEY=VALUE"),
+]
+OTHER_MACHINE = [
+    Flag("gpu", list[str], "Plan for this card, such as A100-40GB. Repeat it to compare cards.", "NAME"),
+    Flag("os", str, "The other machine's system.", "linux|windows|wsl"),
+]
+
+
+def with_flags(panels: dict[str, list[Flag]]) -> Callable[[Command], Command]:
+    """Gives a command that ends in `**options` these flags. One that is not given arrives as None."""
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+        parameters = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
+        for panel, flags in panels.items():
+            for flag in flags:
+                spelling = flag.name.replace("_", "-")
+                names = f"--{spelling}/--no-{spelling}" if flag.type is bool else f"--{spelling}"
+                option = typer.Option(
+                    names, help=flag.help, metavar=flag.metavar, rich_help_panel=panel, show_default=False
+                )
+                annotation: Any = Annotated[flag.type | None, option]
+                parameters.append(
+                    inspect.Parameter(
+                        flag.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+                    )
+                )
+        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {each.name: each.annotation for each in parameters}
+        return command
+
+    return decorate

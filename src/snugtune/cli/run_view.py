@@ -1,0 +1,100 @@
+"""A run on a terminal: a live bar, or plain lines in a log, and then the result."""
+
+import time
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.text import Text
+
+from snugtune.cli.plan_view import show_plan
+from snugtune.cli.text import finding_text, plain
+from snugtune.spec.plan import Plan
+from snugtune.spec.results import Event, TrainResult
+from snugtune.spec.units import format_duration, format_size
+
+_SECONDS_BETWEEN_LINES = 10
+_SHOWN_CHARACTERS = 300
+
+
+class RunDisplay:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._plan: Plan | None = None
+        self._loss: float | None = None
+        self._printed = time.monotonic()
+        self._bar = Progress(
+            BarColumn(bar_width=None), TextColumn("{task.description}"), console=console, expand=True
+        )
+        self._task = self._bar.add_task("", total=1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop_bar()
+
+    def __call__(self, event: Event) -> None:
+        if event.stage:
+            self._stop_bar()
+            self._printed = time.monotonic()
+            self._console.print(plain(event.stage, "dim"))
+        elif event.finding:
+            self._console.print(finding_text(event.finding))
+        elif event.plan:
+            self._plan = event.plan
+            show_plan(self._console, event.plan)
+        elif event.tokens and event.train_seconds and self._plan:
+            self._advance(event, event.tokens, event.tokens / event.train_seconds, self._plan)
+
+    def _advance(self, event: Event, tokens: int, rate: float, plan: Plan) -> None:
+        self._loss = self._loss if event.loss is None else event.loss
+        share = min(1.0, tokens / plan.tokens)
+        figures = [
+            f"{share:4.0%}",
+            f"step {event.step}/{plan.steps}",
+            "" if self._loss is None else f"loss {self._loss:.3f}",
+            f"{rate:,.0f} tokens/s",
+            format_size(event.memory_bytes or 0),
+            f"{format_duration(max(0, plan.tokens - tokens) / rate)} left",
+            "skipped" if event.skipped else "",
+        ]
+        line = "  ".join(filter(None, figures))
+        if self._console.is_terminal and not self._console.is_dumb_terminal:
+            self._bar.update(self._task, completed=share, description=line)
+            self._bar.start()
+        elif time.monotonic() - self._printed > _SECONDS_BETWEEN_LINES or (
+            event.kind == "step" and event.step in (1, plan.steps)
+        ):
+            self._printed = time.monotonic()
+            self._console.print(line)
+
+    def _stop_bar(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+
+def show_result(console: Console, result: TrainResult) -> None:
+    if result.eval:
+        for sample in result.eval.samples:
+            console.print()
+            for label, text in sample:
+                short = text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "..."
+                console.print(Text(f"{label:>9}  ", "bold") + plain(" ".join(short.splitlines())))
+        base, tuned = result.eval.base.loss, result.eval.tuned.loss
+        verdict = ("better than", "bold green") if tuned < base else ("no better than", "bold red")
+        examples = f"{result.eval.examples:,} held-out example{'s' * (result.eval.examples > 1)}"
+        console.print(
+            Text(
+                f"\nLoss on {examples}: base {base:.4f}, tuned {tuned:.4f}, {verdict[0]} the base model.",
+                verdict[1],
+            )
+        )
+    plan = result.plan
+    predicted_time = f" (predicted {format_duration(plan.seconds)})" if plan.seconds else ""
+    predicted_peak = f" (predicted {format_size(plan.peak_bytes)})" if plan.peak_bytes else ""
+    console.print(
+        f"Measured: {result.steps:,} steps in {format_duration(result.train_seconds)}{predicted_time}, "
+        f"{result.tokens / result.train_seconds:,.0f} tokens/s, peak memory {format_size(result.peak_bytes)}{predicted_peak}."
+    )
+    console.print(plain(f"The run is in {result.out}, and the tuned model in its folder `model`."))

@@ -1,0 +1,145 @@
+"""Measuring the machine at hand, once, in a few seconds."""
+
+import mmap
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch.nn import functional
+
+from snugtune.ops.device import TORCH_DTYPES, Device
+from snugtune.ops.matmul import Matmul
+from snugtune.planner import cache
+from snugtune.planner.catalogue import gpu_rates
+from snugtune.spec.hardware import Hardware, Rates
+
+_MAX_AGE_SECONDS = 30 * 86400
+_PROBE_SECONDS, _ROUNDS = 0.03, 3
+
+
+def rates_of(hardware: Hardware, fresh: bool = False) -> Rates:
+    assert hardware.device is not None
+    key = cache.key("rates", hardware.name, hardware.device, torch.get_num_threads())
+    if not fresh and (saved := cache.load(key, _MAX_AGE_SECONDS)):
+        return Rates(**saved)
+    started, processor_started = time.perf_counter(), time.process_time()
+    with torch.random.fork_rng(devices=[]):
+        rates = _measure_cpu() if hardware.kind == "cpu" else _measure_gpu(hardware)
+    # Figures from a machine that was busy with something else would mislead every later plan.
+    cores_had = (time.process_time() - processor_started) / (time.perf_counter() - started)
+    if hardware.kind != "cpu" or cores_had > 0.7 * torch.get_num_threads():
+        cache.save(key, rates.model_dump())
+    return rates
+
+
+def _time_all(probes: dict[str, Callable[[], object]], device: Device) -> dict[str, float]:
+    """Seconds for each call. The probes take turns, so that a slow moment does not fall on one alone."""
+    rounds: dict[str, list[float]] = {name: [] for name in probes}
+    for turn in range(_ROUNDS + 1):
+        for name, probe in probes.items():
+            calls, started = 0, time.perf_counter()
+            while not calls or (turn and time.perf_counter() - started < _PROBE_SECONDS):
+                probe()
+                device.synchronize()
+                calls += 1
+            rounds[name].append((time.perf_counter() - started) / calls)
+    return {name: statistics.median(seconds[1:]) for name, seconds in rounds.items()}
+
+
+def _launch_probe(device: Device) -> tuple[Callable[[], object], int]:
+    """Tiny operations inside modules, with autograd, and how many launches they are worth."""
+    layers = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False, device=device.torch) for _ in range(16)))
+    x = torch.ones(8, 8, device=device.torch)
+    return lambda: layers(x).sum().backward(), 16 * 4
+
+
+def _measure_cpu() -> Rates:
+    device, rows, width = Device("cpu"), 512, 768
+    kernels = {name: Matmul(dtype) for name, dtype in TORCH_DTYPES.items()} | _onednn()
+    probes: dict[str, Callable[[], object]] = {}
+    flops: dict[str, int] = {}
+    for name, matmul in kernels.items():
+        # Without hardware for it, fp16 is a hundred times slower.
+        x = torch.randn(32 if name == "fp16" else rows, width).to(matmul.dtype)
+        weight = torch.randn(width, width).to(matmul.dtype)
+        probes[name] = lambda matmul=matmul, x=x, weight=weight: matmul(matmul(x, weight.t()), weight)  # type: ignore[misc]
+        flops[name] = 4 * x.numel() * width
+    for name, dtype in TORCH_DTYPES.items():
+        query = (
+            torch.randn(1, 2 if name == "fp16" else 4, 128 if name == "fp16" else 512, 64)
+            .to(dtype)
+            .requires_grad_()
+        )
+        probes[f"attention {name}"] = partial(_attend, query)
+        flops[f"attention {name}"] = 7 * query.numel() * query.shape[2]
+
+    # Together beyond the fastest caches, as a layer's activations are.
+    blocks = [torch.randn(2**19) for _ in range(12)]
+    x, bits = blocks[0], torch.empty(2**16, dtype=torch.int64)
+    sizes = iter(range(17, 10**6))
+    probes["launch"], launches = _launch_probe(device)
+    probes |= {
+        "memory": lambda: [torch.add(*blocks[at : at + 2], out=blocks[at + 2]) for at in range(0, 12, 3)],
+        "exp": lambda: functional.silu(x),
+        "tanh": lambda: functional.gelu(x, approximate="tanh"),
+        "random": lambda: bits.random_(),
+        "page fault": _touch_fresh_pages,
+        "new shape": lambda: kernels.get("onednn", kernels["fp32"])(
+            x[: 64 * next(sizes)].view(-1, 64), x[:4096].view(64, 64)
+        ),
+    }
+    seconds = _time_all(probes, device)
+    bandwidth = 12 * x.nbytes / seconds["memory"]
+    extra = {name: seconds[name] / x.numel() for name in ("exp", "tanh")}
+    return Rates(
+        matmul_flops={name: flops[name] / seconds[name] for name in kernels},
+        attention_flops={
+            name: flops[f"attention {name}"] / seconds[f"attention {name}"] for name in TORCH_DTYPES
+        },
+        memory_bytes=bandwidth,
+        launch_seconds=seconds["launch"] / launches,
+        extra_seconds={
+            **extra,
+            # Timing bitsandbytes would mean importing it, so its kernels are priced by their likes.
+            "dequantize": extra["exp"] / 2,
+            "8-bit update": 30 * extra["exp"],
+            "random": seconds["random"] / bits.numel(),
+            "page fault": seconds["page fault"] / 2**22,
+            "new shape": seconds["new shape"],
+        },
+    )
+
+
+def _onednn() -> dict[str, Matmul]:
+    try:
+        Matmul(kernel="onednn")(torch.ones(2, 2), torch.ones(2, 2))
+    except (AttributeError, RuntimeError):
+        return {}
+    return {"onednn": Matmul(kernel="onednn")}
+
+
+def _attend(query: torch.Tensor) -> None:
+    functional.scaled_dot_product_attention(query, query, query, is_causal=True).backward(query.detach())
+
+
+def _touch_fresh_pages() -> None:
+    with mmap.mmap(-1, 2**22, access=mmap.ACCESS_COPY) as pages:
+        torch.frombuffer(pages, dtype=torch.uint8).fill_(1)
+
+
+def _measure_gpu(hardware: Hardware) -> Rates:
+    device, width = Device.named(hardware.device or ""), 4096
+    squares = {name: device.empty((width, width), dtype).fill_(0.01) for name, dtype in TORCH_DTYPES.items()}
+    on_device, on_host = squares["fp32"], device.host_empty((width, width), torch.float32)
+    probes: dict[str, Callable[[], object]] = {name: partial(torch.mm, x, x) for name, x in squares.items()}
+    probes["launch"], launches = _launch_probe(device)
+    probes["memory"] = lambda: [on_device.mul_(1) for _ in range(16)]
+    probes["link"] = lambda: on_host.copy_(on_device)
+    seconds = _time_all(probes, device)
+    flops: dict[str, float] = {name: 2 * width**3 / seconds[name] for name in squares}
+    size = on_device.nbytes
+    return gpu_rates(
+        flops, 32 * size / seconds["memory"], size / seconds["link"], seconds["launch"] / launches
+    )

@@ -1,0 +1,49 @@
+"""The recipe that a job gets where it names none."""
+
+from typing import Any
+
+from snugtune.models.source import ModelSource
+from snugtune.models.targets import resolve_targets
+from snugtune.spec.errors import InputError
+from snugtune.spec.job import Job
+
+# By method, for an encoder-decoder and for a causal model. T5's weights are far larger numbers.
+_LEARNING_RATES = {"lora": (1e-3, 2e-4), "full": (3e-4, 2e-5), "galore": (2e-3, 1e-4)}
+_RANKS = {"lora": 16, "galore": 128}
+_FEW_EXAMPLES = 1000
+_APPLY_TO = {
+    "rank": ("lora", "galore"),
+    "targets": ("lora", "galore"),
+    "alpha": ("lora",),
+    "lora_dropout": ("lora",),
+    "freeze_embeddings": ("full", "galore"),
+}
+
+
+def with_model_defaults(job: Job, source: ModelSource) -> Job:
+    """Also refuses what does not suit the model or the method, before any data is read."""
+    for name, methods in _APPLY_TO.items():
+        if getattr(job, name) and job.method not in methods:
+            raise InputError(
+                f"--{name.replace('_', '-')} has no meaning with --method {job.method}.",
+                f"Leave it out, or use --method {methods[0]}.",
+            )
+    if job.eval_data and not job.eval:
+        raise InputError("--eval-data and --no-eval contradict each other.", "Leave one out.")
+    defaults: dict[str, Any] = {
+        "lr": _LEARNING_RATES[job.method][0 if source.is_seq2seq else 1],
+        "batch_size": 16 if source.is_seq2seq else 8,
+        "rank": _RANKS.get(job.method),
+        "alpha": 2.0 * (job.rank or _RANKS["lora"]) if job.method == "lora" else None,
+    }
+    changes = {name: value for name, value in defaults.items() if getattr(job, name) is None}
+    if job.method != "full":
+        changes["targets"] = resolve_targets(source.skeleton(), job.targets)
+    return job.model_copy(update=changes)
+
+
+def with_data_defaults(job: Job, examples: int, max_length: int, max_target_length: int | None) -> Job:
+    epochs = job.epochs or (None if job.max_steps else 3.0 if examples < _FEW_EXAMPLES else 1.0)
+    return job.model_copy(
+        update={"epochs": epochs, "max_length": max_length, "max_target_length": max_target_length}
+    )

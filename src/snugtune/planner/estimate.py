@@ -1,0 +1,143 @@
+"""From a trace to memory and time on a machine, with a named term for whatever a trace cannot see."""
+
+import math
+from dataclasses import dataclass
+
+from snugtune.models.checkpoint import READ_PIECE_BYTES
+from snugtune.models.families.registry import FAMILIES
+from snugtune.ops.formats import QUANTIZE_PIECE
+from snugtune.planner import timing
+from snugtune.planner.allocator import CUDA_CONTEXT, MIB
+from snugtune.planner.problem import Problem
+from snugtune.planner.trace import Trace
+from snugtune.spec.setup import DTYPE_BYTES, Setup
+from snugtune.step.galore import STEPS_BETWEEN_SVDS
+from snugtune.use.samples import MOST_SAMPLE_TOKENS
+
+# Named quantities that grow in line with the number of layers, so that traces can be extrapolated.
+Figures = dict[str, float]
+
+# Library code and thread buffers that the first step brings into memory.
+_FIRST_USE_BYTES = 110 * MIB
+# What the C library's heap holds beyond live tensors: a fixed part, and a share of those that come and go.
+_HEAP_SLACK = {"reuse": (40 * MIB, 0.12), "lean": (10 * MIB, 0.02)}
+# Batches of other lengths cut the caching allocator's blocks otherwise than the traced ones.
+_CUDA_SLACK_SHARE = 0.02
+_CUBLAS_WORKSPACE_BYTES = 17 * MIB
+_CUDA_PROCESS_BYTES = 2000 * MIB
+_LASTING_PARTS = ("weights", "adapters", "optimizer")
+
+
+@dataclass(frozen=True)
+class Estimate:
+    setup: Setup
+    figures: Figures
+    parts: dict[str, int]
+    modelled: dict[str, int]
+    host_ram_bytes: int
+    disk_bytes: int
+    seconds: float
+    # Bytes over the device's budget or the host's, whichever is more. It fits unless this is above zero.
+    excess: int
+
+    @property
+    def fits(self) -> bool:
+        return self.excess <= 0
+
+    @property
+    def peak_tensor_bytes(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.peak_tensor_bytes + sum(self.modelled.values())
+
+
+def figures_of(trace: Trace, setup: Setup, problem: Problem) -> Figures:
+    rates, is_gpu, steps = problem.rates, not problem.is_cpu, problem.workload.schedule.steps
+    seconds = timing.run_seconds(trace.micro_batch, problem.workload.sample(setup), rates, setup, is_gpu)
+    seconds["update"] = steps * timing.plain_seconds(trace.update, rates, is_gpu)
+    seconds["svd"] = math.ceil(steps / STEPS_BETWEEN_SVDS) * timing.plain_seconds(
+        trace.projection, rates, is_gpu
+    )
+    groups: dict[str, dict[str, float] | dict[str, int]] = {
+        "peak": trace.peaks,
+        "part": trace.parts,
+        "seconds": seconds,
+    }
+    return {
+        **{f"{group}:{name}": value for group, values in groups.items() for name, value in values.items()},
+        **trace.counts,
+        "operations": sum(count for _, _, count in trace.micro_batch),
+    }
+
+
+def blend(*terms: tuple[float, Figures]) -> Figures:
+    keys = {key for _, figures in terms for key in figures}
+    return {key: sum(weight * figures.get(key, 0) for weight, figures in terms) for key in keys}
+
+
+def estimate(figures: Figures, setup: Setup, problem: Problem, interpreter_bytes: int) -> Estimate:
+    def group(name: str) -> dict[str, float]:
+        return {
+            key.partition(":")[2]: value
+            for key, value in sorted(figures.items())
+            if key.startswith(f"{name}:")
+        }
+
+    hardware, peak = problem.hardware, round(max(group("peak").values()))
+    parts = {name: round(size) for name, size in group("part").items() if size > 0 and name != "activations"}
+    # Extrapolated parts can come from another moment than the extrapolated peak.
+    for name in ("loss", "gradients", "optimizer"):
+        if name in parts:
+            parts[name] = max(0, parts[name] - max(0, sum(parts.values()) - peak))
+    parts["activations"] = max(0, peak - sum(parts.values()))
+    passing = peak - sum(parts.get(name, 0) for name in _LASTING_PARTS)
+
+    # Loading, sampling and saving happen while no gradient, activation or optimizer state exists.
+    model = parts.get("weights", 0) + parts.get("adapters", 0)
+    staging = _loading_bytes(figures, setup, problem)
+    cache = figures["cache numbers"] * DTYPE_BYTES[setup.storage] * MOST_SAMPLE_TOKENS
+    sampling = group("peak")["evaluation"] + cache if "evaluation" in group("peak") else 0
+    outside = max(model + (staging if problem.is_cpu else READ_PIECE_BYTES), sampling)
+    modelled = {"loading and sampling": max(0, round(outside) - peak)}
+    if hardware.kind == "cuda":
+        parts["activations"] += _CUBLAS_WORKSPACE_BYTES
+        modelled["allocator"] = round(max(0, figures["allocator slack"]) + _CUDA_SLACK_SHARE * passing)
+        modelled["CUDA context"] = CUDA_CONTEXT
+    else:
+        fixed, share = _HEAP_SLACK[setup.allocator]
+        modelled["allocator"] = round(fixed + share * passing)
+        modelled["interpreter"] = interpreter_bytes + _FIRST_USE_BYTES
+    peak_bytes = sum(parts.values()) + sum(modelled.values())
+    host_ram = (
+        round(_CUDA_PROCESS_BYTES + staging + figures["pinned bytes"])
+        if hardware.kind == "cuda"
+        else peak_bytes
+    )
+
+    seconds = group("seconds")
+    device_seconds = seconds["device"] + (seconds["lean"] if setup.allocator == "lean" else 0)
+    elapsed = timing.elapsed(seconds["host"], device_seconds, seconds["transfer"], not problem.is_cpu)
+    saved_bytes = 4 if problem.job.method == "lora" else DTYPE_BYTES[setup.storage]
+    return Estimate(
+        setup=setup,
+        figures=figures,
+        parts=parts,
+        modelled={name: size for name, size in modelled.items() if size},
+        host_ram_bytes=host_ram,
+        disk_bytes=round(figures["saved numbers"] * saved_bytes) + 32 * MIB,
+        seconds=elapsed + seconds["update"] + seconds["svd"],
+        excess=max(peak_bytes - hardware.memory_bytes, host_ram - (hardware.ram_bytes or 2**62)),
+    )
+
+
+def _loading_bytes(figures: Figures, setup: Setup, problem: Problem) -> int:
+    """Host memory that loading holds beside the loaded weights."""
+    saved_bytes = DTYPE_BYTES[problem.source.saved_dtype]
+    if problem.source.config.model_type not in FAMILIES:
+        # transformers maps the files into memory while it reads them.
+        return round(figures["weight numbers"] * saved_bytes)
+    if setup.quantize != "none":
+        return round(figures["largest weight numbers"] * (saved_bytes + 2)) + 32 * QUANTIZE_PIECE
+    return 2 * READ_PIECE_BYTES

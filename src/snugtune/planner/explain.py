@@ -1,0 +1,169 @@
+"""A plan in words: one sentence for each choice, the nearest rivals, and what to beware of."""
+
+from collections.abc import Iterator
+
+from snugtune.models.families.registry import FAMILIES, why_no_fast_path
+from snugtune.planner.estimate import Estimate
+from snugtune.planner.problem import Problem
+from snugtune.planner.search import Search
+from snugtune.planner.variants import matmul_rate
+from snugtune.spec.findings import Finding
+from snugtune.spec.plan import Plan, Rejected
+from snugtune.spec.setup import Setup
+from snugtune.spec.units import format_duration, format_size
+
+_MOST_RIVALS = 6
+_KERNEL_NAMES = {
+    "cpu": "the CPU's fused kernel",
+    "flash": "flash attention",
+    "efficient": "the memory-efficient kernel",
+    "math": "plain operations, in blocks of queries for long examples",
+    "sdpa": "the model's default",
+    "eager": "transformers' eager code",
+}
+
+
+def reasons(chosen: Estimate, search: Search) -> Iterator[str]:
+    problem, setup, layers = search.problem, chosen.setup, search.pricer.layers
+
+    def why(name: str, otherwise: str) -> str:
+        return "as pinned" if name in problem.pins else otherwise
+
+    rates = ", ".join(f"{dtype} {_rate(matmul_rate(dtype, problem))}" for dtype in ("fp32", "bf16", "fp16"))
+    through = " through oneDNN" if setup.matmul == "onednn" else ""
+    yield f"Products run in {setup.dtype}{through}, {why('dtype', _why_dtype(chosen, search))} (FLOP/s here: {rates})."
+    if setup.storage != setup.dtype:
+        trained_in_16 = problem.job.method != "lora" and setup.storage == "bf16"
+        otherwise = "so that small updates add up" if setup.storage == "fp32" else "which halves them"
+        yield f"Weights are held in {setup.storage}, {why('storage', otherwise)}{', with updates rounded stochastically' * trained_in_16}."
+    refusals = [
+        each.reason
+        for each in search.refused
+        if each.setup.differences(_start(setup, search)).keys() == {"attention"}
+    ]
+    relevant = [reason for reason in refusals if "this device" not in reason]
+    otherwise = f"since {relevant[-1]}" if relevant else "the quickest that applies"
+    yield f"Attention uses {_KERNEL_NAMES[setup.attention]}, {why('attention', otherwise)}."
+    if problem.workload.sample(setup).accumulates:
+        otherwise = "the quickest size that fits"
+        yield f"A micro-batch holds up to {setup.micro_batch_tokens:,} tokens, {why('micro_batch_tokens', otherwise)}."
+    else:
+        yield f"Each step is one micro-batch, of up to {problem.workload.whole_step_tokens(setup.path == 'stock'):,} tokens."
+    if setup.checkpointed_layers:
+        otherwise = "since their activations do not fit"
+        yield f"{setup.checkpointed_layers} of {layers} layers are computed again in backward, {why('checkpointed_layers', otherwise)}."
+    else:
+        yield f"No layer is checkpointed, {why('checkpointed_layers', 'since the activations fit')}."
+    if setup.path == "fast":
+        yield f"The loss takes {setup.loss_chunk:,} positions at a time, so full logits never exist."
+    if setup.feed_forward_tile:
+        yield f"Feed-forwards take {setup.feed_forward_tile:,} tokens at a time, {why('feed_forward_tile', 'to fit')}."
+    if setup.offload_checkpoints:
+        yield f"Checkpointed layers' inputs wait in host RAM, {why('offload_checkpoints', 'to fit')}."
+    if setup.streamed_layers:
+        place = "host RAM" if setup.stream_from == "ram" else "the model's files"
+        yield f"{setup.streamed_layers} of {layers} layers are streamed from {place}, {why('streamed_layers', 'since the weights do not fit')}."
+    if setup.allocator == "lean":
+        yield f"Freed memory goes back to the system at once, {why('allocator', 'which is slower but fits')}."
+    if svd_seconds := chosen.figures["seconds:svd"]:
+        yield f"GaLore's SVDs take about {format_duration(svd_seconds)}, {svd_seconds / chosen.seconds:.0%} of the run."
+
+
+def rivals(chosen: Estimate, search: Search) -> list[Rejected]:
+    """Setups that look quicker or more exact, nearest first, and then slower ones."""
+    hardware, start = search.problem.hardware, _start(chosen.setup, search)
+    found: list[tuple[bool, int, Rejected]] = []
+    for rival in search.weighed.values():
+        if rival.peak_bytes > hardware.memory_bytes:
+            reason = f"needs {format_size(rival.peak_bytes)}, over the budget of {format_size(hardware.memory_bytes)}"
+        elif not rival.fits:
+            reason = f"needs {format_size(rival.host_ram_bytes)} of host RAM"
+        elif rival.seconds >= chosen.seconds:
+            reason = f"is slower, at {format_duration(rival.seconds)}"
+        elif rival.setup.dtype != chosen.setup.dtype or _start(rival.setup, search) != start:
+            reason = f"would take {format_duration(rival.seconds)}, too small a gain for being less exact"
+        else:
+            reason = "is about as quick, and nearer the budget"
+        if distance := len(rival.setup.differences(chosen.setup)):
+            found.append(
+                (rival.seconds >= chosen.seconds, distance, Rejected(setup=rival.setup, reason=reason))
+            )
+    for refused in search.refused:
+        changes = refused.setup.differences(start)
+        if len(changes) == 1 and "this device" not in refused.reason:
+            found.append(
+                (False, 2, Rejected(setup=chosen.setup.model_copy(update=changes), reason=refused.reason))
+            )
+    return [rejected for *_, rejected in sorted(found, key=lambda entry: entry[:2])[:_MOST_RIVALS]]
+
+
+def findings(setup: Setup, problem: Problem) -> Iterator[Finding]:
+    job, hardware = problem.job, problem.hardware
+    yield from hardware.findings
+    if setup.path == "stock" and (reason := why_no_fast_path(problem.source.config, job.max_length or 0)):
+        message = f"This model trains on the stock path, with padding and full logits: {reason}."
+        yield Finding(
+            code="stock-path", severity="note", message=message, fix=f"Fast families: {', '.join(FAMILIES)}."
+        )
+    if (
+        setup.quantize != problem.source.saved_quantization
+        and job.quantize == "auto"
+        and "quantize" not in problem.pins
+    ):
+        message = f"The frozen weights are quantized to {setup.quantize}, which changes the result a little."
+        fix = "Unquantized, the job does not fit or is over twice as slow. --quantize none insists."
+        yield Finding(code="quantized", severity="note", message=message, fix=fix)
+    if setup.optimizer != "adamw" and job.optimizer == "auto" and "optimizer" not in problem.pins:
+        message = f"The optimizer is {setup.optimizer}, which learns a little differently from AdamW."
+        fix = "With AdamW the job does not fit or is over twice as slow. --optimizer adamw insists."
+        yield Finding(code="smaller-optimizer", severity="note", message=message, fix=fix)
+    if setup.update_in_backward:
+        message = (
+            "Each weight is updated during backward, so that all gradients never exist at once. "
+            "That rules out gradient clipping, and splitting a step into micro-batches."
+        )
+        yield Finding(
+            code="no-clipping", severity="note", message=message, fix="--max-grad-norm 1 insists on clipping."
+        )
+    if hardware.devices > 1:
+        message = f"The plan uses one of the {hardware.devices} GPUs: snugtune trains on a single device."
+        yield Finding(code="idle-gpus", severity="note", message=message)
+
+
+def _start(setup: Setup, search: Search) -> Setup:
+    """The variant that a setup came from."""
+    keys = ("dtype", "storage", "quantize", "optimizer", "update_in_backward")
+    matching = (
+        each.setup for each in search.variants if not each.setup.differences(setup).keys() & set(keys)
+    )
+    return next(matching, setup)
+
+
+def _why_dtype(chosen: Estimate, search: Search) -> str:
+    if chosen.setup.dtype != search.variants[0].setup.dtype:
+        return "to fit"
+    quicker = [
+        each
+        for each in search.weighed.values()
+        if each.setup.dtype != chosen.setup.dtype and each.seconds < chosen.seconds
+    ]
+    if quicker and chosen.setup.dtype == "fp32":
+        return "since bf16 would save too little time to be worth its rounding"
+    return "the quickest that this device runs well"
+
+
+def _rate(flops: float) -> str:
+    return f"{flops / 1e12:.3g} T" if flops >= 1e12 else f"{flops / 1e9:.0f} G"
+
+
+def why_nothing_fits(plan: Plan) -> tuple[str, str]:
+    """What fills the memory, and what would fit."""
+    hardware, peak = plan.hardware, plan.peak_bytes or 0
+    if peak > hardware.memory_bytes:
+        largest = sorted((plan.memory | plan.modelled).items(), key=lambda item: -item[1])[:3]
+        parts = ", ".join(f"{name} {format_size(size)}" for name, size in largest)
+        need = f"{format_size(peak)}, and the budget is {format_size(hardware.memory_bytes)}. Most of it is {parts}"
+    else:
+        need = f"{format_size(plan.host_ram_bytes or 0)} of host RAM, and there is {format_size(hardware.ram_bytes or 0)}"
+    changes = "".join(f"\n  {remedy.change}  ({format_size(remedy.peak_bytes)})" for remedy in plan.remedies)
+    return f"Nothing fits. The leanest setup needs {need}.", f"Each of these would fit:{changes}"

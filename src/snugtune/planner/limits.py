@@ -1,0 +1,140 @@
+"""Why a setup cannot run a job on a machine. Each rule yields its reasons, which explain rejected plans."""
+
+import functools
+import importlib.util
+from collections.abc import Iterator
+
+from snugtune.models.families.registry import FAMILIES, why_no_fast_path
+from snugtune.planner.problem import Problem
+from snugtune.spec.setup import Setup
+
+_FAST_PATH_ONLY = ("feed_forward_tile", "offload_checkpoints", "streamed_layers", "update_in_backward")
+
+
+def why_not(setup: Setup, problem: Problem) -> str | None:
+    rules = (_path, _precision, _quantization, _optimizer, _attention, _placement)
+    return next((reason for rule in rules for reason in rule(setup, problem)), None)
+
+
+def _path(setup: Setup, problem: Problem) -> Iterator[str]:
+    if setup.path == "fast":
+        if reason := why_no_fast_path(problem.source.config, problem.job.max_length or 0):
+            yield reason
+        if setup.autocast or not setup.fused_optimizer:
+            yield "autocast and fused_optimizer are switches of the stock path"
+        return
+    yield from (f"{name} needs the fast path" for name in _FAST_PATH_ONLY if getattr(setup, name))
+    if setup.checkpointed_layers and not problem.source.can_checkpoint:
+        yield "transformers cannot checkpoint this model"
+    if problem.job.method == "galore":
+        yield "GaLore needs the fast path"
+    if setup.storage != setup.dtype and not (setup.autocast and setup.dtype != "fp32"):
+        yield "on the stock path, storage and dtype differ only under autocast to 16 bits"
+
+
+def _precision(setup: Setup, problem: Problem) -> Iterator[str]:
+    hardware = problem.hardware
+    if setup.dtype == "bf16" and hardware.capability is not None and hardware.capability < 8.0:
+        yield f"bf16 needs capability 8.0, and the {hardware.name} has {hardware.capability}"
+    if setup.matmul == "onednn" and not (setup.path == "fast" and setup.dtype == "fp32" and problem.is_cpu):
+        yield "oneDNN is for the fast path's fp32 products on a CPU"
+    if setup.matmul == "onednn" and "onednn" not in problem.rates.matmul_flops:
+        yield "this build of torch has no oneDNN"
+    # The stock path allows it, to reproduce scripts that do so.
+    if setup.storage == "fp16" and problem.job.method != "lora" and setup.path == "fast":
+        yield "trained weights are held in fp32 or bf16, never in fp16"
+
+
+def _quantization(setup: Setup, problem: Problem) -> Iterator[str]:
+    hardware, saved = problem.hardware, problem.source.saved_quantization
+    if saved not in ("none", setup.quantize):
+        yield f"the model's files are already quantized, as {saved}"
+    if setup.quantize == "none":
+        return
+    if problem.job.method != "lora":
+        yield f"quantized weights cannot be trained, and --method {problem.job.method} trains them"
+    if problem.source.config.model_type not in FAMILIES:
+        yield "only the families that have a fast path can be quantized"
+    if setup.quantize == "int8" and hardware.capability is not None and hardware.capability < 7.5:
+        yield f"bitsandbytes' int8 needs capability 7.5, and the {hardware.name} has {hardware.capability}"
+    if setup.streamed_layers and setup.stream_from == "disk":
+        yield "quantized layers are streamed from RAM, not from disk"
+    yield from _bitsandbytes(problem)
+
+
+def _optimizer(setup: Setup, problem: Problem) -> Iterator[str]:
+    if setup.optimizer == "adamw8bit":
+        yield from _bitsandbytes(problem)
+    if not setup.update_in_backward:
+        return
+    if problem.job.max_grad_norm:
+        yield "an update during backward cannot clip gradients, which --max-grad-norm asks for"
+    if setup.dtype == "fp16":
+        yield "an update during backward cannot skip a step whose fp16 gradients overflow"
+    if problem.workload.sample(setup).accumulates:
+        yield "an update during backward needs the whole step in one micro-batch"
+
+
+def _bitsandbytes(problem: Problem) -> Iterator[str]:
+    if not _is_installed("bitsandbytes"):
+        yield "it needs bitsandbytes (run: pip install bitsandbytes)"
+    if problem.hardware.capability is not None and problem.hardware.capability < 6.0:
+        yield "bitsandbytes needs capability 6.0"
+
+
+def _attention(setup: Setup, problem: Problem) -> Iterator[str]:
+    kernel, hardware = setup.attention, problem.hardware
+    if kernel in ("sdpa", "eager"):
+        yield from [f"{kernel} attention is the stock path's"] if setup.path == "fast" else []
+        return
+    family = FAMILIES.get(problem.source.config.model_type)
+    if family is None or (setup.path == "stock" and kernel in ("cpu", "math")):
+        yield f"the stock path has no {kernel} kernel for this model"
+        return
+    needs = family.needs(problem.source.config)
+    if kernel == "math":
+        return
+    if hardware.kind != ("cpu" if kernel == "cpu" else "cuda"):
+        yield f"the {kernel} attention kernel does not run on this device"
+    if needs.soft_cap:
+        yield f"the {kernel} attention kernel cannot cap scores, as this model does"
+    if kernel == "cpu":
+        if needs.dropout:
+            yield "the CPU's fused attention has no dropout"
+        if needs.position_bias and problem.job.method != "lora":
+            yield "the CPU's fused attention gives the position bias no gradient"
+        return
+    if needs.head_size % 8:
+        yield "fused attention needs a head size that is a multiple of 8"
+    if kernel == "flash":
+        capability = hardware.capability or 0
+        if capability < 8.0:
+            yield f"flash attention needs capability 8.0, and the {hardware.name} has {capability}"
+        if setup.dtype == "fp32":
+            yield "flash attention needs 16 bits"
+        if needs.position_bias:
+            yield "flash attention takes no position bias"
+        # From PyTorch's sdp_utils.cpp, which treats capability 12 like the consumer cards before it.
+        is_consumer = 8.0 < capability < 9.0 or capability >= 12.0
+        too_wide = is_consumer and needs.head_size > 192 and (needs.head_size <= 224 or needs.dropout)
+        if needs.head_size > 256 or too_wide:
+            yield f"flash attention cannot train heads of size {needs.head_size} on this card"
+
+
+def _placement(setup: Setup, problem: Problem) -> Iterator[str]:
+    has_own_memory = problem.hardware.kind == "cuda"
+    if setup.streamed_layers and problem.job.method != "lora":
+        yield "only frozen layers can be streamed"
+    if not has_own_memory and (
+        setup.offload_checkpoints or (setup.streamed_layers and setup.stream_from == "ram")
+    ):
+        yield "this device's memory is the host's RAM, so moving things there frees nothing"
+    if setup.offload_checkpoints and not setup.checkpointed_layers:
+        yield "offload_checkpoints needs checkpointed layers"
+    if setup.allocator == "lean" and not problem.is_cpu:
+        yield "the lean allocator is for a CPU"
+
+
+@functools.cache
+def _is_installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None

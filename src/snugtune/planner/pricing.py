@@ -1,0 +1,131 @@
+"""Pricing setups: roughly and quickly from traces of a few layers, or exactly from a trace of them all."""
+
+import dataclasses
+import math
+
+from snugtune.models.source import ModelSource
+from snugtune.planner import cache, heap, host
+from snugtune.planner.estimate import Estimate, Figures, blend, estimate, figures_of
+from snugtune.planner.operations import Work
+from snugtune.planner.problem import Problem
+from snugtune.planner.trace import Trace, trace
+from snugtune.spec.errors import InputError, SnugtuneError
+from snugtune.spec.setup import Setup
+
+# Beyond this many operations in a micro-batch, a trace of every layer takes too long to be worth it.
+_MOST_OPERATIONS = {"fast": 80_000, "stock": 25_000}
+# The job's settings that change the step's operations.
+_TRACED_SETTINGS = {"method", "rank", "targets", "freeze_embeddings", "lora_dropout", "label_smoothing"}
+
+
+class UntraceableError(SnugtuneError):
+    pass
+
+
+class Pricer:
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.layers = problem, problem.source.layer_count
+        self._figures: dict[tuple[Setup, int], Figures] = {}
+        self._interpreter_bytes = 0
+        kinds = len(set(getattr(problem.source.config, "layer_types", None) or [None]))
+        # The first layer needs no gradient for its input, so the step from one layer to two is not typical.
+        self._shallow = [problem.source.with_depth(depth) for depth in (2, 2 + kinds)]
+        names_layers = any(
+            character.isdigit()
+            for target in problem.job.targets or ()
+            for character in target.rpartition(".")[0]
+        )
+        self._can_extrapolate = self._shallow[1].layer_count < self.layers and not names_layers
+
+    def rough(self, setup: Setup) -> Estimate:
+        if not self._can_extrapolate:
+            return self.exact(setup)
+
+        def at(checkpointed: int, streamed: int) -> Figures:
+            changes = {"checkpointed_layers": checkpointed, "streamed_layers": streamed}
+            return self._extrapolated(setup.model_copy(update=changes))
+
+        every, share = self.layers, setup.checkpointed_layers / self.layers
+        figures = blend(
+            *((weight, at(count, 0)) for weight, count in ((1 - share, 0), (share, every)) if weight)
+        )
+        if setup.streamed_layers:
+            resident, streamed = at(every if share else 0, 0), at(every if share else 0, every)
+            share = setup.streamed_layers / every
+            figures = blend((1, figures), (share, streamed), (-share, resident))
+            # The two buffers are there however few layers pass through them.
+            layer_bytes = (resident["part:weights"] - streamed["part:weights"]) / max(1, every - 2)
+            buffers = 2 * layer_bytes * (1 - share)
+            figures |= {
+                key: size + buffers
+                for key, size in figures.items()
+                if key.startswith(("peak:", "part:weights"))
+            }
+        return self._estimate(figures, setup)
+
+    def exact(self, setup: Setup) -> Estimate:
+        if (
+            self._can_extrapolate
+            and (rough := self.rough(setup)).figures["operations"] > _MOST_OPERATIONS[setup.path]
+        ):
+            return rough
+        figures = self._traced(self.problem.source, setup)
+        self._measure_interpreter()
+        return self._estimate(figures, setup)
+
+    def _estimate(self, figures: Figures, setup: Setup) -> Estimate:
+        if not self._interpreter_bytes:
+            self._measure_interpreter()
+        return estimate(figures, setup, self.problem, self._interpreter_bytes)
+
+    def _measure_interpreter(self) -> None:
+        """The libraries, the tokenizer and the data, as this process holds them now."""
+        heap.release()
+        coarse = math.ceil(host.resident_bytes() / 2**23) * 2**23
+        self._interpreter_bytes = coarse + self.problem.unloaded_bytes
+
+    def _extrapolated(self, setup: Setup) -> Figures:
+        """For a setup that treats all layers alike."""
+        few, more = self._shallow
+        reach = (self.layers - few.layer_count) / (more.layer_count - few.layer_count)
+        return blend((1 - reach, self._traced(few, setup)), (reach, self._traced(more, setup)))
+
+    def _traced(self, source: ModelSource, setup: Setup) -> Figures:
+        # The allocator's policy changes no operation.
+        counts = {
+            name: min(getattr(setup, name), source.layer_count)
+            for name in ("checkpointed_layers", "streamed_layers")
+        }
+        setup = setup.model_copy(update={**counts, "allocator": "reuse"})
+        if (setup, source.layer_count) not in self._figures:
+            self._figures[setup, source.layer_count] = figures_of(
+                self._trace(source, setup), setup, self.problem
+            )
+        return self._figures[setup, source.layer_count]
+
+    def _trace(self, source: ModelSource, setup: Setup) -> Trace:
+        job, ids, sample = self.problem.job, self.problem.new_token_ids, self.problem.workload.sample(setup)
+        batches = [
+            None if each is None else each.tolist()
+            for each in (sample.typical, *sample.worst, sample.held_out)
+        ]
+        settings = job.model_dump(include=_TRACED_SETTINGS), setup.model_dump(), len(ids), sample.accumulates
+        key = cache.key("traces", source.raw, source.config.to_dict(), settings, batches)
+        if saved := cache.load(key):
+            tallies = {
+                name: [(label, Work(*work), n) for label, work, n in saved[name]]
+                for name in ("micro_batch", "update", "projection")
+            }
+            return Trace(**(saved | tallies))
+        try:
+            traced = trace(source, job, setup, sample, ids)
+        except InputError:
+            raise
+        except Exception as error:
+            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+            raise UntraceableError(
+                f"The model {source.name} cannot be traced, so its memory and time cannot be predicted ({cause}).",
+                "`snugtune train` can still run it, on the stock path with cautious settings.",
+            ) from error
+        cache.save(key, dataclasses.asdict(traced))
+        return traced

@@ -1,0 +1,72 @@
+"""Telling how far training has come, after each step and inside a long one."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from snugtune.data.packing import Batch
+from snugtune.models.network import Network
+from snugtune.trainer.budget import Budget
+
+_SECONDS_BETWEEN_REPORTS = 0.25
+# A layer's backward pass, with any recomputation, against its forward pass.
+_BACKWARD_WEIGHT = 1.5
+
+Emit = Callable[..., None]
+
+
+class Progress:
+    def __init__(self, emit: Emit, budget: Budget) -> None:
+        self._emit, self._budget = emit, budget
+        self._started = self._reported = time.perf_counter()
+        self._steps, self._tokens, self._tokens_per_layer = 0, 0.0, 0.0
+
+    def step_done(self, tokens: int, **figures: Any) -> None:
+        self._steps, self._tokens = self._steps + 1, tokens
+        self._report("step", **figures)
+
+    @contextmanager
+    def following(self, network: Network) -> Iterator[None]:
+        """Counts each layer that a micro-batch passes, in either direction."""
+        layers = network.layers()
+
+        def start(_: Network, inputs: tuple[Batch]) -> None:
+            self._tokens_per_layer = inputs[0].token_count / max(1, len(layers)) / (1 + _BACKWARD_WEIGHT)
+
+        def passed(_layer: Any, _inputs: Any, output: Any) -> None:
+            self._advance(1)
+            hidden = output[0] if isinstance(output, tuple) else output
+            if isinstance(hidden, Tensor) and hidden.requires_grad:
+                hidden.register_hook(lambda _: self._advance(_BACKWARD_WEIGHT))
+
+        hooks = [
+            network.register_forward_pre_hook(start),
+            *(layer.register_forward_hook(passed) for layer in layers),
+        ]
+        self._started = self._reported = time.perf_counter()
+        try:
+            yield
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def _advance(self, weight: float) -> None:
+        self._tokens += weight * self._tokens_per_layer
+        self._budget.enforce()
+        if time.perf_counter() - self._reported > _SECONDS_BETWEEN_REPORTS:
+            self._report("progress")
+
+    def _report(self, kind: str, **figures: Any) -> None:
+        self._reported = time.perf_counter()
+        seconds, memory = self._reported - self._started, self._budget.used_bytes()
+        self._emit(
+            kind,
+            step=self._steps,
+            tokens=int(self._tokens),
+            train_seconds=seconds,
+            memory_bytes=memory,
+            **figures,
+        )
