@@ -67,14 +67,35 @@ CONFIGS = {
     "stablelm-parallel": ("stablelm", {**_LLAMA, "use_parallel_residual": True, "qk_layernorm": True}),
     "gemma": ("gemma", {**_LLAMA, "head_dim": 16}),
     "gemma2": ("gemma2", {**_GEMMA, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}),
-    "gemma3": ("gemma3_text", {**_GEMMA, "layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}),
-    "phi3": ("phi3", {**_LLAMA, "rope_parameters": _LONGROPE, "original_max_position_embeddings": 1024, "sliding_window": 9}),
+    "gemma3": (
+        "gemma3_text",
+        {**_GEMMA, "layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4},
+    ),
+    "phi3": (
+        "phi3",
+        {
+            **_LLAMA,
+            "rope_parameters": _LONGROPE,
+            "original_max_position_embeddings": 1024,
+            "sliding_window": 9,
+        },
+    ),
     "gpt2": ("gpt2", {**_CAUSAL, "scale_attn_by_inverse_layer_idx": True}),
     "neox": ("gpt_neox", {**_CAUSAL, "intermediate_size": 64}),
     "neox-serial": ("gpt_neox", {**_CAUSAL, "intermediate_size": 64, "use_parallel_residual": False}),
     "opt": ("opt", {**_CAUSAL, "ffn_dim": 64, "word_embed_proj_dim": 32}),
-    "bart": ("bart", {**_IDS, "d_model": 32, "encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}),
-}  # fmt: skip
+    "bart": (
+        "bart",
+        {
+            **_IDS,
+            "d_model": 32,
+            "encoder_layers": 2,
+            "decoder_layers": 2,
+            "encoder_ffn_dim": 64,
+            "decoder_ffn_dim": 64,
+        },
+    ),
+}
 FAST_FAMILIES = [name for name in CONFIGS if name not in ("opt", "bart")]
 
 

@@ -15,19 +15,17 @@ from snugtune.spec.errors import DoesNotFitError, InputError, SnugtuneError
 if TYPE_CHECKING:
     from rich.console import Console
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+# Plain help, since Rich would take longer to import than everything else together.
+app = typer.Typer(
+    rich_markup_mode=None, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
+)
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name, a model's folder, or a job file.")]
 Data = Annotated[str | None, typer.Argument(metavar="[DATA]", help="A file, a folder or a hub data set.")]
 Json = Annotated[
     bool, typer.Option("--json", help="Print one JSON object, and nothing else, to standard output.")
 ]
-_JOB_PANELS = {
-    "Data": DATA,
-    "What is learned": LEARNING,
-    "May change the result": INEXACT,
-    "Machine": MACHINE,
-}
+_JOB_FLAGS = [*LEARNING, *INEXACT, *DATA, *MACHINE]
 
 
 def _print_version(wanted: bool) -> None:
@@ -46,7 +44,7 @@ def _root(
 
 
 @app.command()
-@with_flags(_JOB_PANELS)
+@with_flags(_JOB_FLAGS)
 def train(
     model: Model,
     data: Data = None,
@@ -66,7 +64,7 @@ def train(
 
 
 @app.command()
-@with_flags(_JOB_PANELS | {"Another machine": OTHER_MACHINE})
+@with_flags(_JOB_FLAGS + OTHER_MACHINE)
 def plan(
     model: Model,
     data: Data = None,
@@ -89,7 +87,7 @@ def plan(
 
 
 @app.command()
-@with_flags({"Data": DATA})
+@with_flags(DATA)
 def data(
     model: Model,
     data: Data = None,
@@ -127,7 +125,7 @@ def _checked(model: str, options: dict[str, Any]) -> dict[str, Any]:
     """Refuses bad options at once, before the seconds that importing torch takes."""
     from snugtune.spec.request import Request
 
-    pins = {}
+    pins: dict[str, str] = {}
     for pin in options.get("set") or ():
         key, equals, value = (part.strip() for part in pin.partition("="))
         key = key.replace("-", "_")

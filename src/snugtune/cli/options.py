@@ -71,25 +71,22 @@ OTHER_MACHINE = [
 ]
 
 
-def with_flags(panels: dict[str, list[Flag]]) -> Callable[[Command], Command]:
+def with_flags(flags: list[Flag]) -> Callable[[Command], Command]:
     """Gives a command that ends in `**options` these flags. One that is not given arrives as None."""
 
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
         parameters = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
-        for panel, flags in panels.items():
-            for flag in flags:
-                spelling = flag.name.replace("_", "-")
-                names = f"--{spelling}/--no-{spelling}" if flag.type is bool else f"--{spelling}"
-                option = typer.Option(
-                    names, help=flag.help, metavar=flag.metavar, rich_help_panel=panel, show_default=False
+        for flag in flags:
+            spelling = flag.name.replace("_", "-")
+            names = f"--{spelling}/--no-{spelling}" if flag.type is bool else f"--{spelling}"
+            option = typer.Option(names, help=flag.help, metavar=flag.metavar, show_default=False)
+            annotation: Any = Annotated[flag.type | None, option]
+            parameters.append(
+                inspect.Parameter(
+                    flag.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
                 )
-                annotation: Any = Annotated[flag.type | None, option]
-                parameters.append(
-                    inspect.Parameter(
-                        flag.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-                    )
-                )
+            )
         command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {each.name: each.annotation for each in parameters}
         return command

@@ -85,6 +85,11 @@ def attention_implementation(kernel: str) -> str | None:
     return name
 
 
+def _attention_dtype(v: Tensor) -> torch.dtype:
+    """Autocast reaches PyTorch's own attention function, but not a kernel that is called by name."""
+    return torch.get_autocast_dtype(v.device.type) if torch.is_autocast_enabled(v.device.type) else v.dtype
+
+
 def _flash(
     module: Any,
     q: Tensor,
@@ -97,7 +102,7 @@ def _flash(
     **options: Any,
 ) -> tuple[Tensor, None]:
     # Padding comes last, where a causal query never looks, so no mask is needed.
-    q, k, v = (x.to(v.dtype).transpose(1, 2) for x in (q, k, v))
+    q, k, v = (x.to(_attention_dtype(v)).transpose(1, 2) for x in (q, k, v))
     return kernels.flash(q, k, v, None, q.shape[1], options.get("sliding_window"), scaling, dropout), None
 
 
@@ -115,6 +120,7 @@ def _efficient(
     bias = options.get("position_bias")
     if mask is not None:
         bias = mask if bias is None else bias + mask
+    v = v.to(_attention_dtype(v))
     scoring = Scoring(scaling, MaskPool(Device("meta")).site(dropout, v.dtype))
     bias = None if bias is None else bias.to(v.dtype)
     return kernels.efficient(q.to(v.dtype), k.to(v.dtype), v, bias, False, scoring, 0).transpose(1, 2), None

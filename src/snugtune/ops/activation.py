@@ -52,7 +52,7 @@ class _Activate(torch.autograd.Function):
         return y_TF
 
     @staticmethod
-    def backward(ctx: Any, dy_TF: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, dy_TF: Tensor) -> tuple[Tensor | None, ...]:
         x_TF, up_TF, mask_TF = ctx.saved_tensors
         if mask_TF is not None:
             dy_TF = dy_TF * mask_TF

@@ -79,20 +79,22 @@ class _Linear(torch.autograd.Function):
         mask_TI: Tensor | None,
     ) -> Tensor:
         matmul, dtype = layer.matmul, x_TI.dtype
-        y_TO = matmul.by_weight(x_TI, layer.weight_OI().t())
-        if bias_O is not None:
-            y_TO.add_(bias_O.to(dtype))
         low_TR = None
         if down_RI is not None and up_OR is not None and layer.adapter is not None:
             low_TR = matmul(x_TI if mask_TI is None else x_TI * mask_TI, down_RI.to(dtype).t())
-            y_TO.addmm_(low_TR, up_OR.to(dtype).t(), alpha=layer.adapter.scale)
+            low_TR.mul_(layer.adapter.scale)
+            y_TO = matmul.plus_low_rank(x_TI, layer.weight_OI().t(), low_TR, up_OR.to(dtype).t())
+        else:
+            y_TO = matmul.by_weight(x_TI, layer.weight_OI().t())
+        if bias_O is not None:
+            y_TO.add_(bias_O.to(dtype))
         ctx.layer = layer
         needs_input = low_TR is not None or ctx.needs_input_grad[2]
         ctx.save_for_backward(x_TI if needs_input else None, low_TR, down_RI, up_OR, mask_TI)
         return y_TO
 
     @staticmethod
-    def backward(ctx: Any, dy_TO: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, dy_TO: Tensor) -> tuple[Tensor | None, ...]:
         layer, matmul, dtype = ctx.layer, ctx.layer.matmul, dy_TO.dtype
         x_TI, low_TR, down_RI, up_OR, mask_TI = ctx.saved_tensors
         _, needs_dx, needs_dweight, needs_dbias, *_ = ctx.needs_input_grad
@@ -104,9 +106,8 @@ class _Linear(torch.autograd.Function):
         if needs_dbias:
             dbias_O = dy_TO.sum(0)
         if low_TR is not None:
-            scale = layer.adapter.scale
-            dlow_TR = matmul(dy_TO, up_OR.to(dtype)).mul_(scale)
-            dup_OR = matmul(low_TR.t(), dy_TO).mul_(scale).t().contiguous()
+            dlow_TR = matmul(dy_TO, up_OR.to(dtype)).mul_(layer.adapter.scale)
+            dup_OR = matmul(low_TR.t(), dy_TO).t().contiguous()
             ddown_RI = matmul(dlow_TR.t(), x_TI if mask_TI is None else x_TI * mask_TI)
             if dx_TI is not None and mask_TI is None:
                 dx_TI.addmm_(dlow_TR, down_RI.to(dtype))

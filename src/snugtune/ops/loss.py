@@ -106,7 +106,7 @@ class _HeadLoss(torch.autograd.Function):
             )
             logits_CV = logits_CV.to(matmul.dtype)
             dhidden_CD = dhidden_TD[start : start + size].copy_(matmul(logits_CV, weight_VD))
-            if dnew_CN is not None and drows_ND is not None:
+            if dnew_CN is not None and drows_ND is not None and rows_ND is not None:
                 drows_ND.addmm_(dnew_CN.t(), hidden_CD.float())
                 dhidden_CD.add_(dnew_CN @ rows_ND)
             if dweight_VD is not None and dweight_VD.dtype == matmul.dtype:
@@ -118,7 +118,7 @@ class _HeadLoss(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(ctx: Any, dtotal: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, dtotal: Tensor) -> tuple[Tensor | None, ...]:
         (dhidden_TD, *others), ctx.gradients = ctx.gradients, None
         # In fp32, since a loss scale may itself be beyond fp16's range.
         dhidden_TD = dhidden_TD.float().mul_(dtotal).to(dhidden_TD.dtype)

@@ -42,7 +42,7 @@ class _RmsNorm(torch.autograd.Function):
         return (x * scale if wide is x else wide.mul_(scale)).mul_(weight_D).to(dtype)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight_D, scale = ctx.saved_tensors
         wide, dy_wide = x.float(), dy.float()
         unit = x * scale if wide is x else wide.mul_(scale)

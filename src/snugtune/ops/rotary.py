@@ -45,5 +45,5 @@ class _Rotate(torch.autograd.Function):
         return _rotate(x_THD, rotation, 1)
 
     @staticmethod
-    def backward(ctx: Any, dy_THD: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, dy_THD: Tensor) -> tuple[Tensor, None]:
         return _rotate(dy_THD, ctx.rotation, -1), None

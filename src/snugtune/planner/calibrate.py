@@ -5,24 +5,31 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch.nn import functional
 
 from snugtune.ops.device import TORCH_DTYPES, Device
+from snugtune.ops.dropout import MaskPool
+from snugtune.ops.linear import Adapter, Linear
 from snugtune.ops.matmul import Matmul
 from snugtune.planner import cache
 from snugtune.planner.catalogue import gpu_rates
+from snugtune.planner.recorder import Recorder
+from snugtune.planner.timing import launches
 from snugtune.spec.hardware import Hardware, Rates
 
 _MAX_AGE_SECONDS = 30 * 86400
 _PROBE_SECONDS, _ROUNDS = 0.03, 3
+# In a real CPU step each operation also wakes the threads, and finds its code pushed out of the caches.
+_COLD_LAUNCH_FACTOR = 2.5
 
 
-def rates_of(hardware: Hardware, fresh: bool = False) -> Rates:
+def rates_of(hardware: Hardware) -> Rates:
     assert hardware.device is not None
     key = cache.key("rates", hardware.name, hardware.device, torch.get_num_threads())
-    if not fresh and (saved := cache.load(key, _MAX_AGE_SECONDS)):
+    if saved := cache.load(key, _MAX_AGE_SECONDS):
         return Rates(**saved)
     started, processor_started = time.perf_counter(), time.process_time()
     with torch.random.fork_rng(devices=[]):
@@ -32,6 +39,22 @@ def rates_of(hardware: Hardware, fresh: bool = False) -> Rates:
     if hardware.kind != "cpu" or cores_had > 0.7 * torch.get_num_threads():
         cache.save(key, rates.model_dump())
     return rates
+
+
+def slowdown_now(rates: Rates, kernel: str) -> float:
+    """How much slower than at its calibration the CPU is at present, through heat, battery or neighbours."""
+    with torch.random.fork_rng(devices=[]):
+        probe, flops = _product_probe(kernel)
+    seconds = statistics.median(_time_all({kernel: probe}, Device("cpu"))[kernel] for _ in range(3))
+    return rates.matmul_flops[kernel] * seconds / flops
+
+
+def _product_probe(kernel: str) -> tuple[Callable[[], object], int]:
+    """A product and the one that its gradient takes, by a key of `Rates.matmul_flops`."""
+    matmul = Matmul(kernel="onednn") if kernel == "onednn" else Matmul(TORCH_DTYPES[kernel])  # type: ignore[index]
+    # Without hardware for it, fp16 is a hundred times slower.
+    x, weight = (torch.randn(rows, 768).to(matmul.dtype) for rows in (32 if kernel == "fp16" else 512, 768))
+    return lambda: matmul(matmul(x, weight.t()), weight), 4 * len(x) * weight.numel()
 
 
 def _time_all(probes: dict[str, Callable[[], object]], device: Device) -> dict[str, float]:
@@ -48,24 +71,35 @@ def _time_all(probes: dict[str, Callable[[], object]], device: Device) -> dict[s
     return {name: statistics.median(seconds[1:]) for name, seconds in rounds.items()}
 
 
-def _launch_probe(device: Device) -> tuple[Callable[[], object], int]:
-    """Tiny operations inside modules, with autograd, and how many launches they are worth."""
-    layers = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False, device=device.torch) for _ in range(16)))
-    x = torch.ones(8, 8, device=device.torch)
-    return lambda: layers(x).sum().backward(), 16 * 4
+def _launch_probe(device: Device) -> tuple[Callable[[], object], float]:
+    """The step's own linear layers on next to no data, and how many launches that makes."""
+
+    def zeros() -> Any:
+        return torch.nn.Parameter(device.empty((8, 8), torch.float32).zero_(), requires_grad=False)
+
+    layers = torch.nn.Sequential()
+    for _ in range(16):
+        layer = Linear(zeros(), None, Matmul(), transposed=False)
+        layer.adapter = Adapter(zeros(), zeros(), 1.0, MaskPool(device).site(0.0, torch.float32))
+        layers.append(layer)
+    x = zeros()
+
+    def probe() -> None:
+        layers.zero_grad()
+        layers(x).sum().backward()
+
+    with Recorder(is_meta=False) as recorder:
+        probe()
+    return probe, sum(launches(work) * count for (_, work), count in recorder.work.items())
 
 
 def _measure_cpu() -> Rates:
-    device, rows, width = Device("cpu"), 512, 768
-    kernels = {name: Matmul(dtype) for name, dtype in TORCH_DTYPES.items()} | _onednn()
+    device, has_onednn = Device("cpu"), _has_onednn()
+    kernels = [*TORCH_DTYPES, *["onednn"] * has_onednn]
     probes: dict[str, Callable[[], object]] = {}
     flops: dict[str, int] = {}
-    for name, matmul in kernels.items():
-        # Without hardware for it, fp16 is a hundred times slower.
-        x = torch.randn(32 if name == "fp16" else rows, width).to(matmul.dtype)
-        weight = torch.randn(width, width).to(matmul.dtype)
-        probes[name] = lambda matmul=matmul, x=x, weight=weight: matmul(matmul(x, weight.t()), weight)  # type: ignore[misc]
-        flops[name] = 4 * x.numel() * width
+    for kernel in kernels:
+        probes[kernel], flops[kernel] = _product_probe(kernel)
     for name, dtype in TORCH_DTYPES.items():
         query = (
             torch.randn(1, 2 if name == "fp16" else 4, 128 if name == "fp16" else 512, 64)
@@ -75,23 +109,23 @@ def _measure_cpu() -> Rates:
         probes[f"attention {name}"] = partial(_attend, query)
         flops[f"attention {name}"] = 7 * query.numel() * query.shape[2]
 
-    # Together beyond the fastest caches, as a layer's activations are.
-    blocks = [torch.randn(2**19) for _ in range(12)]
-    x, bits = blocks[0], torch.empty(2**16, dtype=torch.int64)
+    # Together beyond the caches, as a micro-batch's activations are.
+    blocks = [torch.ones(2**19) for _ in range(36)]
+    x, bits = blocks[0].normal_(), torch.empty(2**16, dtype=torch.int64)
     sizes = iter(range(17, 10**6))
-    probes["launch"], launches = _launch_probe(device)
+    probes["launch"], launch_count = _launch_probe(device)
     probes |= {
-        "memory": lambda: [torch.add(*blocks[at : at + 2], out=blocks[at + 2]) for at in range(0, 12, 3)],
+        "memory": lambda: [torch.add(*blocks[at : at + 2], out=blocks[at + 2]) for at in range(0, 36, 3)],
         "exp": lambda: functional.silu(x),
         "tanh": lambda: functional.gelu(x, approximate="tanh"),
         "random": lambda: bits.random_(),
         "page fault": _touch_fresh_pages,
-        "new shape": lambda: kernels.get("onednn", kernels["fp32"])(
+        "new shape": lambda: Matmul(kernel="onednn" if has_onednn else "torch")(
             x[: 64 * next(sizes)].view(-1, 64), x[:4096].view(64, 64)
         ),
     }
     seconds = _time_all(probes, device)
-    bandwidth = 12 * x.nbytes / seconds["memory"]
+    bandwidth = 36 * x.nbytes / seconds["memory"]
     extra = {name: seconds[name] / x.numel() for name in ("exp", "tanh")}
     return Rates(
         matmul_flops={name: flops[name] / seconds[name] for name in kernels},
@@ -99,7 +133,7 @@ def _measure_cpu() -> Rates:
             name: flops[f"attention {name}"] / seconds[f"attention {name}"] for name in TORCH_DTYPES
         },
         memory_bytes=bandwidth,
-        launch_seconds=seconds["launch"] / launches,
+        launch_seconds=_COLD_LAUNCH_FACTOR * seconds["launch"] / launch_count,
         extra_seconds={
             **extra,
             # Timing bitsandbytes would mean importing it, so its kernels are priced by their likes.
@@ -112,12 +146,12 @@ def _measure_cpu() -> Rates:
     )
 
 
-def _onednn() -> dict[str, Matmul]:
+def _has_onednn() -> bool:
     try:
         Matmul(kernel="onednn")(torch.ones(2, 2), torch.ones(2, 2))
     except (AttributeError, RuntimeError):
-        return {}
-    return {"onednn": Matmul(kernel="onednn")}
+        return False
+    return True
 
 
 def _attend(query: torch.Tensor) -> None:
@@ -134,12 +168,12 @@ def _measure_gpu(hardware: Hardware) -> Rates:
     squares = {name: device.empty((width, width), dtype).fill_(0.01) for name, dtype in TORCH_DTYPES.items()}
     on_device, on_host = squares["fp32"], device.host_empty((width, width), torch.float32)
     probes: dict[str, Callable[[], object]] = {name: partial(torch.mm, x, x) for name, x in squares.items()}
-    probes["launch"], launches = _launch_probe(device)
+    probes["launch"], launch_count = _launch_probe(device)
     probes["memory"] = lambda: [on_device.mul_(1) for _ in range(16)]
     probes["link"] = lambda: on_host.copy_(on_device)
     seconds = _time_all(probes, device)
     flops: dict[str, float] = {name: 2 * width**3 / seconds[name] for name in squares}
     size = on_device.nbytes
     return gpu_rates(
-        flops, 32 * size / seconds["memory"], size / seconds["link"], seconds["launch"] / launches
+        flops, 32 * size / seconds["memory"], size / seconds["link"], seconds["launch"] / launch_count
     )

@@ -10,6 +10,7 @@ from snugtune.planner import timing
 from snugtune.planner.allocator import CUDA_CONTEXT, MIB
 from snugtune.planner.problem import Problem
 from snugtune.planner.trace import Trace
+from snugtune.planner.workload import Sample
 from snugtune.spec.setup import DTYPE_BYTES, Setup
 from snugtune.step.galore import STEPS_BETWEEN_SVDS
 from snugtune.use.samples import MOST_SAMPLE_TOKENS
@@ -17,10 +18,12 @@ from snugtune.use.samples import MOST_SAMPLE_TOKENS
 # Named quantities that grow in line with the number of layers, so that traces can be extrapolated.
 Figures = dict[str, float]
 
-# Library code and thread buffers that the first step brings into memory.
-_FIRST_USE_BYTES = 110 * MIB
-# What the C library's heap holds beyond live tensors: a fixed part, and a share of those that come and go.
-_HEAP_SLACK = {"reuse": (40 * MIB, 0.12), "lean": (10 * MIB, 0.02)}
+# Library code and thread buffers that the first step brings into memory, and oneDNN's compiled code.
+_FIRST_USE_BYTES, _ONEDNN_CODE_BYTES = 60 * MIB, 60 * MIB
+# Holes in the C library's heap, beside a fixed allowance. They follow the few largest tensors that come and go,
+# so they are a large share of a small step and a small share of a large one. `trainer.budget` holds them to this.
+_HEAP_SLACK_BYTES = 30 * MIB
+_HOLES_SHARE, _HOLES_MOST_BYTES, _HOLES_SHARE_BEYOND = 0.18, 80 * MIB, 0.02
 # Batches of other lengths cut the caching allocator's blocks otherwise than the traced ones.
 _CUDA_SLACK_SHARE = 0.02
 _CUBLAS_WORKSPACE_BYTES = 17 * MIB
@@ -53,9 +56,9 @@ class Estimate:
         return self.peak_tensor_bytes + sum(self.modelled.values())
 
 
-def figures_of(trace: Trace, setup: Setup, problem: Problem) -> Figures:
+def figures_of(trace: Trace, sample: Sample, setup: Setup, problem: Problem) -> Figures:
     rates, is_gpu, steps = problem.rates, not problem.is_cpu, problem.workload.schedule.steps
-    seconds = timing.run_seconds(trace.micro_batch, problem.workload.sample(setup), rates, setup, is_gpu)
+    seconds = timing.run_seconds(trace.micro_batch, sample, rates, setup, is_gpu)
     seconds["update"] = steps * timing.plain_seconds(trace.update, rates, is_gpu)
     seconds["svd"] = math.ceil(steps / STEPS_BETWEEN_SVDS) * timing.plain_seconds(
         trace.projection, rates, is_gpu
@@ -106,9 +109,11 @@ def estimate(figures: Figures, setup: Setup, problem: Problem, interpreter_bytes
         modelled["allocator"] = round(max(0, figures["allocator slack"]) + _CUDA_SLACK_SHARE * passing)
         modelled["CUDA context"] = CUDA_CONTEXT
     else:
-        fixed, share = _HEAP_SLACK[setup.allocator]
-        modelled["allocator"] = round(fixed + share * passing)
+        holes = min(_HOLES_SHARE * passing, _HOLES_MOST_BYTES) if setup.allocator == "reuse" else 0
+        modelled["allocator"] = round(_HEAP_SLACK_BYTES + holes + _HOLES_SHARE_BEYOND * passing)
         modelled["interpreter"] = interpreter_bytes + _FIRST_USE_BYTES
+        if problem.is_cpu and (setup.matmul == "onednn" or setup.dtype == "bf16"):
+            modelled["interpreter"] += _ONEDNN_CODE_BYTES
     peak_bytes = sum(parts.values()) + sum(modelled.values())
     host_ram = (
         round(_CUDA_PROCESS_BYTES + staging + figures["pinned bytes"])
@@ -119,6 +124,9 @@ def estimate(figures: Figures, setup: Setup, problem: Problem, interpreter_bytes
     seconds = group("seconds")
     device_seconds = seconds["device"] + (seconds["lean"] if setup.allocator == "lean" else 0)
     elapsed = timing.elapsed(seconds["host"], device_seconds, seconds["transfer"], not problem.is_cpu)
+    # Memory is slow the first time that it is touched.
+    if not problem.workload.sample(setup).is_worth_rehearsing:
+        elapsed += (peak - model) * problem.rates.extra_seconds.get("page fault", 0)
     saved_bytes = 4 if problem.job.method == "lora" else DTYPE_BYTES[setup.storage]
     return Estimate(
         setup=setup,

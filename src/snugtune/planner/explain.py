@@ -9,7 +9,7 @@ from snugtune.planner.search import Search
 from snugtune.planner.variants import matmul_rate
 from snugtune.spec.findings import Finding
 from snugtune.spec.plan import Plan, Rejected
-from snugtune.spec.setup import Setup
+from snugtune.spec.setup import DTYPE_BYTES, Setup
 from snugtune.spec.units import format_duration, format_size
 
 _MOST_RIVALS = 6
@@ -24,70 +24,84 @@ _KERNEL_NAMES = {
 
 
 def reasons(chosen: Estimate, search: Search) -> Iterator[str]:
+    for field, choice, reason in _choices(chosen, search):
+        yield f"{choice}, {'as pinned' if field in search.problem.pins else reason}."
+    if svd_seconds := chosen.figures["seconds:svd"]:
+        share = svd_seconds / chosen.seconds
+        yield f"GaLore's SVDs take about {format_duration(svd_seconds)}, {share:.0%} of the run."
+
+
+def _choices(chosen: Estimate, search: Search) -> Iterator[tuple[str, str, str]]:
+    """A field of the setup, what it was set to, and why."""
     problem, setup, layers = search.problem, chosen.setup, search.pricer.layers
-
-    def why(name: str, otherwise: str) -> str:
-        return "as pinned" if name in problem.pins else otherwise
-
-    rates = ", ".join(f"{dtype} {_rate(matmul_rate(dtype, problem))}" for dtype in ("fp32", "bf16", "fp16"))
+    rates = ", ".join(f"{dtype} {_rate(matmul_rate(dtype, problem))}" for dtype in DTYPE_BYTES)
     through = " through oneDNN" if setup.matmul == "onednn" else ""
-    yield f"Products run in {setup.dtype}{through}, {why('dtype', _why_dtype(chosen, search))} (FLOP/s here: {rates})."
-    if setup.storage != setup.dtype:
-        trained_in_16 = problem.job.method != "lora" and setup.storage == "bf16"
-        otherwise = "so that small updates add up" if setup.storage == "fp32" else "which halves them"
-        yield f"Weights are held in {setup.storage}, {why('storage', otherwise)}{', with updates rounded stochastically' * trained_in_16}."
+    yield "dtype", f"Products run in {setup.dtype}{through} (FLOP/s: {rates})", _why_dtype(chosen, search)
+    if problem.job.method != "lora" and setup.storage == "bf16":
+        yield "storage", "Weights are held in bf16 and their updates rounded stochastically", "to fit"
+    elif setup.storage != setup.dtype:
+        reason = "so that small updates add up" if setup.storage == "fp32" else "which halves them"
+        yield "storage", f"Weights are held in {setup.storage}", reason
+
+    start = _start(setup, search)
     refusals = [
-        each.reason
-        for each in search.refused
-        if each.setup.differences(_start(setup, search)).keys() == {"attention"}
+        each.reason for each in search.refused if each.setup.differences(start).keys() == {"attention"}
     ]
     relevant = [reason for reason in refusals if "this device" not in reason]
-    otherwise = f"since {relevant[-1]}" if relevant else "the quickest that applies"
-    yield f"Attention uses {_KERNEL_NAMES[setup.attention]}, {why('attention', otherwise)}."
-    if problem.workload.sample(setup).accumulates:
-        otherwise = "the quickest size that fits"
-        yield f"A micro-batch holds up to {setup.micro_batch_tokens:,} tokens, {why('micro_batch_tokens', otherwise)}."
-    else:
-        yield f"Each step is one micro-batch, of up to {problem.workload.whole_step_tokens(setup.path == 'stock'):,} tokens."
+    reason = f"since {relevant[-1]}" if relevant else "the quickest that applies"
+    yield "attention", f"Attention uses {_KERNEL_NAMES[setup.attention]}", reason
+
+    is_split = problem.workload.sample(setup).accumulates
+    reason = "the quickest size that fits" if is_split else "which is a whole step"
+    yield "micro_batch_tokens", f"A micro-batch holds up to {setup.micro_batch_tokens:,} tokens", reason
     if setup.checkpointed_layers:
-        otherwise = "since their activations do not fit"
-        yield f"{setup.checkpointed_layers} of {layers} layers are computed again in backward, {why('checkpointed_layers', otherwise)}."
+        choice = f"{setup.checkpointed_layers} of {layers} layers are computed again in backward"
+        yield "checkpointed_layers", choice, "since their activations do not fit"
     else:
-        yield f"No layer is checkpointed, {why('checkpointed_layers', 'since the activations fit')}."
+        yield "checkpointed_layers", "No layer is checkpointed", "since the activations fit"
     if setup.path == "fast":
-        yield f"The loss takes {setup.loss_chunk:,} positions at a time, so full logits never exist."
+        yield (
+            "loss_chunk",
+            f"The loss takes {setup.loss_chunk:,} positions at a time",
+            "so full logits never exist",
+        )
     if setup.feed_forward_tile:
-        yield f"Feed-forwards take {setup.feed_forward_tile:,} tokens at a time, {why('feed_forward_tile', 'to fit')}."
+        yield (
+            "feed_forward_tile",
+            f"Feed-forwards take {setup.feed_forward_tile:,} tokens at a time",
+            "to fit",
+        )
     if setup.offload_checkpoints:
-        yield f"Checkpointed layers' inputs wait in host RAM, {why('offload_checkpoints', 'to fit')}."
+        yield "offload_checkpoints", "Checkpointed layers' inputs wait in host RAM", "to fit"
     if setup.streamed_layers:
         place = "host RAM" if setup.stream_from == "ram" else "the model's files"
-        yield f"{setup.streamed_layers} of {layers} layers are streamed from {place}, {why('streamed_layers', 'since the weights do not fit')}."
+        choice = f"{setup.streamed_layers} of {layers} layers are streamed from {place}"
+        yield "streamed_layers", choice, "since the weights do not fit"
     if setup.allocator == "lean":
-        yield f"Freed memory goes back to the system at once, {why('allocator', 'which is slower but fits')}."
-    if svd_seconds := chosen.figures["seconds:svd"]:
-        yield f"GaLore's SVDs take about {format_duration(svd_seconds)}, {svd_seconds / chosen.seconds:.0%} of the run."
+        yield "allocator", "Freed memory goes back to the system near the peak", "which is slower but fits"
 
 
 def rivals(chosen: Estimate, search: Search) -> list[Rejected]:
     """Setups that look quicker or more exact, nearest first, and then slower ones."""
     hardware, start = search.problem.hardware, _start(chosen.setup, search)
     found: list[tuple[bool, int, Rejected]] = []
+    seconds = search.pricer.rough(chosen.setup).seconds
     for rival in search.weighed.values():
+        rival_seconds = search.pricer.rough(rival.setup).seconds
         if rival.peak_bytes > hardware.memory_bytes:
             reason = f"needs {format_size(rival.peak_bytes)}, over the budget of {format_size(hardware.memory_bytes)}"
         elif not rival.fits:
             reason = f"needs {format_size(rival.host_ram_bytes)} of host RAM"
-        elif rival.seconds >= chosen.seconds:
-            reason = f"is slower, at {format_duration(rival.seconds)}"
+        elif rival_seconds >= seconds:
+            reason = f"takes {rival_seconds / seconds - 1:.0%} longer"
         elif rival.setup.dtype != chosen.setup.dtype or _start(rival.setup, search) != start:
-            reason = f"would take {format_duration(rival.seconds)}, too small a gain for being less exact"
+            reason = (
+                f"takes {1 - rival_seconds / seconds:.0%} less time, too small a gain for being less exact"
+            )
         else:
             reason = "is about as quick, and nearer the budget"
         if distance := len(rival.setup.differences(chosen.setup)):
-            found.append(
-                (rival.seconds >= chosen.seconds, distance, Rejected(setup=rival.setup, reason=reason))
-            )
+            found.append((rival_seconds >= seconds, distance, Rejected(setup=rival.setup, reason=reason)))
     for refused in search.refused:
         changes = refused.setup.differences(start)
         if len(changes) == 1 and "this device" not in refused.reason:
@@ -162,8 +176,10 @@ def why_nothing_fits(plan: Plan) -> tuple[str, str]:
     if peak > hardware.memory_bytes:
         largest = sorted((plan.memory | plan.modelled).items(), key=lambda item: -item[1])[:3]
         parts = ", ".join(f"{name} {format_size(size)}" for name, size in largest)
-        need = f"{format_size(peak)}, and the budget is {format_size(hardware.memory_bytes)}. Most of it is {parts}"
+        budget = format_size(hardware.memory_bytes)
+        need = f"{format_size(peak)}, and the budget is {budget}. Most of it is {parts}"
     else:
-        need = f"{format_size(plan.host_ram_bytes or 0)} of host RAM, and there is {format_size(hardware.ram_bytes or 0)}"
+        ram = format_size(hardware.ram_bytes or 0)
+        need = f"{format_size(plan.host_ram_bytes or 0)} of host RAM, and there is {ram}"
     changes = "".join(f"\n  {remedy.change}  ({format_size(remedy.peak_bytes)})" for remedy in plan.remedies)
     return f"Nothing fits. The leanest setup needs {need}.", f"Each of these would fit:{changes}"

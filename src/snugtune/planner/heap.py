@@ -1,11 +1,14 @@
-"""glibc's heap, which decides how much of a CPU run's freed memory stays resident. Elsewhere these do nothing."""
+"""glibc's heap, which decides how much of a CPU run's freed memory stays resident.
+
+Other C libraries give large blocks back by themselves, and there these functions do nothing.
+"""
 
 import ctypes
 import functools
 import platform
 from typing import Any
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+_LARGEST_FAST_BIN, _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = 1, -1, -3, -4
 
 
 @functools.cache
@@ -19,15 +22,16 @@ def release() -> None:
         library.malloc_trim(0)
 
 
-def set_policy(allocator: str | None) -> None:
-    """The policy of `Setup.allocator`, or with None one like glibc's own."""
-    settings = {
-        # Fresh pages cost a fault each, which can be a quarter of a step, so none is given back unasked.
-        "reuse": {_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1},
-        # Each tensor is a mapping of its own, and is gone when it is freed.
-        "lean": {_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**17, _TRIM_THRESHOLD: 2**22},
-        None: {_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**25, _TRIM_THRESHOLD: 2**26},
-    }
+def keep_freed_pages() -> None:
+    """Fresh pages cost a fault each, which can double a step's time, so only `release` gives any back."""
+    _set({_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1, _LARGEST_FAST_BIN: 0})
+
+
+def behave_as_usual() -> None:
+    _set({_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**25, _TRIM_THRESHOLD: 2**26, _LARGEST_FAST_BIN: 128})
+
+
+def _set(options: dict[int, int]) -> None:
     if library := _glibc():
-        for option, value in settings[allocator].items():
+        for option, value in options.items():
             library.mallopt(option, value)

@@ -1,5 +1,6 @@
 """This process and the limits that its operating system or container puts on it."""
 
+import functools
 import math
 import os
 import platform
@@ -23,7 +24,7 @@ def processor_name() -> str:
 
 
 def resident_bytes() -> int:
-    return psutil.Process().memory_info().rss
+    return _process(os.getpid()).memory_info().rss
 
 
 def peak_resident_bytes() -> int:
@@ -62,6 +63,11 @@ def usable_cores(root: Path = Path("/")) -> int:
         if quota and period:
             cores.append(max(1, math.floor(quota / period)))
     return min(cores)
+
+
+@functools.cache
+def _process(pid: int) -> psutil.Process:
+    return psutil.Process(pid)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

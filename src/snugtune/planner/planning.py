@@ -1,6 +1,7 @@
 """From a problem to a plan."""
 
 from snugtune.planner import explain
+from snugtune.planner.calibrate import slowdown_now
 from snugtune.planner.estimate import Estimate
 from snugtune.planner.limits import why_not
 from snugtune.planner.problem import Problem
@@ -32,12 +33,14 @@ def plan_longest(problem: Problem) -> Plan:
     length = longest_fitting(problem, ceiling, stretch=True)
     if length is None:
         return make_plan(at_length(problem, min(16, ceiling), stretch=True))
-    # The search above was rough, and the full trace has the last word.
-    while (
-        not (chosen := (search := Search(at_length(problem, length, stretch=True))).best()).fits
-        and length > 16
-    ):
-        length = int(length * 0.97)
+    # That search was rough, and the full trace has the last word.
+    while True:
+        search = Search(at_length(problem, length, stretch=True))
+        leanest = search.pricer.exact(search.leanest().setup)
+        if leanest.fits or length <= 16:
+            break
+        length = int(length * 0.99 * min(0.98, problem.hardware.memory_bytes / leanest.peak_bytes))
+    chosen = search.best()
     plan = _plan(chosen, search)
     if length == ceiling and not problem.source.facts.positions_are_learned:
         reason = f"Lengths beyond {ceiling:,} tokens are not searched for this model, and may fit too."
@@ -74,15 +77,19 @@ def _bare_plan(setup: Setup, problem: Problem) -> Plan:
 def _plan(chosen: Estimate, search: Search) -> Plan:
     problem = search.problem
     spread = _TIME_SPREAD[problem.hardware.device is not None]
+    setup, seconds = chosen.setup, chosen.seconds
+    if problem.is_cpu:
+        # Applied last, so that a passing slowness changes no choice.
+        seconds *= slowdown_now(problem.rates, "onednn" if setup.matmul == "onednn" else setup.dtype)
     figures = {
         "fits": chosen.fits,
         "peak_tensor_bytes": chosen.peak_tensor_bytes,
         "peak_bytes": chosen.peak_bytes,
         "host_ram_bytes": chosen.host_ram_bytes,
         "disk_bytes": chosen.disk_bytes,
-        "seconds": chosen.seconds,
-        "seconds_range": (chosen.seconds / spread, chosen.seconds * spread),
-        "tokens_per_second": problem.workload.tokens / chosen.seconds,
+        "seconds": seconds,
+        "seconds_range": (seconds / spread, seconds * spread),
+        "tokens_per_second": problem.workload.tokens / seconds,
         "memory": chosen.parts,
         "modelled": chosen.modelled,
         "reasons": tuple(explain.reasons(chosen, search)),

@@ -9,11 +9,12 @@ from snugtune.planner.estimate import Estimate, Figures, blend, estimate, figure
 from snugtune.planner.operations import Work
 from snugtune.planner.problem import Problem
 from snugtune.planner.trace import Trace, trace
+from snugtune.planner.workload import Sample
 from snugtune.spec.errors import InputError, SnugtuneError
 from snugtune.spec.setup import Setup
 
 # Beyond this many operations in a micro-batch, a trace of every layer takes too long to be worth it.
-_MOST_OPERATIONS = {"fast": 80_000, "stock": 25_000}
+_MOST_OPERATIONS = {"fast": 40_000, "stock": 15_000}
 # The job's settings that change the step's operations.
 _TRACED_SETTINGS = {"method", "rank", "targets", "freeze_embeddings", "lora_dropout", "label_smoothing"}
 
@@ -25,7 +26,7 @@ class UntraceableError(SnugtuneError):
 class Pricer:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.layers = problem, problem.source.layer_count
-        self._figures: dict[tuple[Setup, int], Figures] = {}
+        self._figures: dict[tuple[Setup, int, bool], Figures] = {}
         self._interpreter_bytes = 0
         kinds = len(set(getattr(problem.source.config, "layer_types", None) or [None]))
         # The first layer needs no gradient for its input, so the step from one layer to two is not typical.
@@ -39,37 +40,14 @@ class Pricer:
 
     def rough(self, setup: Setup) -> Estimate:
         if not self._can_extrapolate:
-            return self.exact(setup)
-
-        def at(checkpointed: int, streamed: int) -> Figures:
-            changes = {"checkpointed_layers": checkpointed, "streamed_layers": streamed}
-            return self._extrapolated(setup.model_copy(update=changes))
-
-        every, share = self.layers, setup.checkpointed_layers / self.layers
-        figures = blend(
-            *((weight, at(count, 0)) for weight, count in ((1 - share, 0), (share, every)) if weight)
-        )
-        if setup.streamed_layers:
-            resident, streamed = at(every if share else 0, 0), at(every if share else 0, every)
-            share = setup.streamed_layers / every
-            figures = blend((1, figures), (share, streamed), (-share, resident))
-            # The two buffers are there however few layers pass through them.
-            layer_bytes = (resident["part:weights"] - streamed["part:weights"]) / max(1, every - 2)
-            buffers = 2 * layer_bytes * (1 - share)
-            figures |= {
-                key: size + buffers
-                for key, size in figures.items()
-                if key.startswith(("peak:", "part:weights"))
-            }
-        return self._estimate(figures, setup)
+            return self._estimate(self._traced(self.problem.source, setup, quick=True), setup)
+        return self._estimate(self._interpolated(setup, quick=True), setup)
 
     def exact(self, setup: Setup) -> Estimate:
-        if (
-            self._can_extrapolate
-            and (rough := self.rough(setup)).figures["operations"] > _MOST_OPERATIONS[setup.path]
-        ):
-            return rough
-        figures = self._traced(self.problem.source, setup)
+        if self._can_extrapolate and self.rough(setup).figures["operations"] > _MOST_OPERATIONS[setup.path]:
+            figures = self._interpolated(setup, quick=False)
+        else:
+            figures = self._traced(self.problem.source, setup, quick=False)
         self._measure_interpreter()
         return self._estimate(figures, setup)
 
@@ -84,27 +62,52 @@ class Pricer:
         coarse = math.ceil(host.resident_bytes() / 2**23) * 2**23
         self._interpreter_bytes = coarse + self.problem.unloaded_bytes
 
-    def _extrapolated(self, setup: Setup) -> Figures:
-        """For a setup that treats all layers alike."""
-        few, more = self._shallow
-        reach = (self.layers - few.layer_count) / (more.layer_count - few.layer_count)
-        return blend((1 - reach, self._traced(few, setup)), (reach, self._traced(more, setup)))
+    def _interpolated(self, setup: Setup, quick: bool) -> Figures:
+        """Between setups that treat all layers alike, which are the ones that extrapolate."""
 
-    def _traced(self, source: ModelSource, setup: Setup) -> Figures:
-        # The allocator's policy changes no operation.
-        counts = {
-            name: min(getattr(setup, name), source.layer_count)
-            for name in ("checkpointed_layers", "streamed_layers")
+        def at(checkpointed: int, streamed: int) -> Figures:
+            changes = {"checkpointed_layers": checkpointed, "streamed_layers": streamed}
+            return self._extrapolated(setup.model_copy(update=changes), quick)
+
+        every, share = self.layers, setup.checkpointed_layers / self.layers
+        figures = blend(
+            *((weight, at(count, 0)) for weight, count in ((1 - share, 0), (share, every)) if weight)
+        )
+        if not setup.streamed_layers:
+            return figures
+        resident, streamed = at(every if share else 0, 0), at(every if share else 0, every)
+        share = setup.streamed_layers / every
+        figures = blend((1, figures), (share, streamed), (-share, resident))
+        # The two buffers are there however few layers pass through them.
+        buffers = 2 * (1 - share) * (resident["part:weights"] - streamed["part:weights"]) / max(1, every - 2)
+        return figures | {
+            key: size + buffers for key, size in figures.items() if key.startswith(("peak:", "part:weights"))
         }
-        setup = setup.model_copy(update={**counts, "allocator": "reuse"})
-        if (setup, source.layer_count) not in self._figures:
-            self._figures[setup, source.layer_count] = figures_of(
-                self._trace(source, setup), setup, self.problem
-            )
-        return self._figures[setup, source.layer_count]
 
-    def _trace(self, source: ModelSource, setup: Setup) -> Trace:
-        job, ids, sample = self.problem.job, self.problem.new_token_ids, self.problem.workload.sample(setup)
+    def _extrapolated(self, setup: Setup, quick: bool) -> Figures:
+        few, more = (self._traced(source, setup, quick) for source in self._shallow)
+        few_layers, more_layers = (source.layer_count for source in self._shallow)
+        reach = (self.layers - few_layers) / (more_layers - few_layers)
+        # How the allocator's blocks fall does not grow in line with anything.
+        slack = max(few["allocator slack"], more["allocator slack"])
+        return blend((1 - reach, few), (reach, more)) | {"allocator slack": slack}
+
+    def _traced(self, source: ModelSource, setup: Setup, quick: bool) -> Figures:
+        layers = source.layer_count
+        counts = {
+            name: min(getattr(setup, name), layers) for name in ("checkpointed_layers", "streamed_layers")
+        }
+        # The allocator's policy changes no operation.
+        setup = setup.model_copy(update={**counts, "allocator": "reuse"})
+        if (setup, layers, quick) not in self._figures:
+            sample = self.problem.workload.sample(setup, quick)
+            self._figures[setup, layers, quick] = figures_of(
+                self._trace(source, setup, sample), sample, setup, self.problem
+            )
+        return self._figures[setup, layers, quick]
+
+    def _trace(self, source: ModelSource, setup: Setup, sample: Sample) -> Trace:
+        job, ids = self.problem.job, self.problem.new_token_ids
         batches = [
             None if each is None else each.tolist()
             for each in (sample.typical, *sample.worst, sample.held_out)

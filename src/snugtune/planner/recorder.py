@@ -38,6 +38,11 @@ class Recorder(TorchDispatchMode):
         self.events: list[int] = []
         self.work: Counter[tuple[str, Work]] = Counter()
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Nothing is compiled here, and guarding against that doubles the cost of each operation.
+        return False
+
     def claim(self, tensors: Iterable[Tensor], part: str) -> None:
         """Count these tensors, if they are not yet counted, and under this part."""
         for tensor in tensors:

@@ -1,6 +1,7 @@
 """Finding the fastest setup that fits, and giving up exactness only where the rule for `auto` allows it."""
 
 import bisect
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,13 +12,19 @@ from snugtune.planner.pricing import Pricer
 from snugtune.planner.problem import Problem
 from snugtune.planner.variants import Variant, usable_dtypes, variants
 from snugtune.spec.errors import InputError
-from snugtune.spec.setup import Dtype, Setup
+from snugtune.spec.plan import Rejected
+from snugtune.spec.setup import DTYPE_BYTES, Dtype, Setup
+from snugtune.spec.units import format_size
 
 # A more exact variant is taken unless it is this many times slower.
 _PRICE_OF_EXACTNESS = 2
 # On a CPU, bf16's rounding is accepted for at least this gain.
 WORTH_ROUNDING_SECONDS, _WORTH_ROUNDING_SHARE = 60, 0.1
-_MOST_CORRECTIONS = 4
+_MOST_CORRECTIONS = 3
+# Times closer than this count as equal, and then the simpler setup wins.
+_NOTICEABLE = 1.04
+_COUNTS = ("checkpointed_layers", "streamed_layers")
+_LEAST_STATE_BYTES = {"adamw": 4, "adamw8bit": 2, "adafactor": 0}
 
 
 class Search:
@@ -35,32 +42,28 @@ class Search:
 
     def best(self) -> Estimate:
         """Traced in full. If nothing fits, the setup that comes nearest."""
-        found: list[tuple[Variant, Estimate]] = []
-        unhindered = self._rough(rungs(self.variants[0].setup, self.problem)[0]).seconds
-        for departure in sorted({variant.departure for variant in self._promising()}):
-            for variant in (each for each in self._promising() if each.departure == departure):
-                if (fitted := self._fit(variant.setup)) and (checked := self._checked(variant.setup, fitted)):
-                    found.append((variant, checked))
-                    if checked.seconds <= 1.02 * unhindered:
-                        break
-            if found and min(each.seconds for _, each in found) <= _PRICE_OF_EXACTNESS * unhindered:
+        unhindered = self._rough(rungs(self.variants[0].setup, self.problem)[0])
+        found: list[tuple[int, Estimate, Setup]] = []
+        for departure, start in self._promising():
+            # Nothing is quicker than the unhindered setup, so at this point no less exact variant can win.
+            quickest = min((each.seconds for _, each, _ in found), default=math.inf)
+            is_less_exact = bool(found) and departure > found[-1][0]
+            if quickest <= (_PRICE_OF_EXACTNESS if is_less_exact else 1.02) * unhindered.seconds:
                 break
-        if not found:
-            return self.pricer.exact(self.leanest().setup)
-        limit = _PRICE_OF_EXACTNESS * min(each.seconds for _, each in found)
-        allowed = [
-            (variant.departure, each.seconds, each) for variant, each in found if each.seconds <= limit
-        ]
-        return min(allowed, key=lambda entry: entry[:2])[2]
+            if self._could_hold_weights(start, unhindered) and (fitted := self._fit(start)):
+                found.append((departure, fitted, start))
+        limit = _PRICE_OF_EXACTNESS * min((each.seconds for _, each, _ in found), default=0)
+        found.sort(key=lambda entry: (entry[1].seconds > limit, entry[0], entry[1].seconds))
+        checked = (self._checked(start, fitted) for _, fitted, start in found)
+        return next(filter(None, checked), None) or self.pricer.exact(self.leanest().setup)
 
     def leanest(self) -> Estimate:
-        """The first setup that fits when speed is no object, or else the one that comes nearest."""
-        tried = []
-        for variant in self._promising():
-            tried.append(self._leanest_of(variant.setup))
-            if tried[-1].fits:
-                break
-        return min(tried, key=lambda each: each.excess)
+        """The setup that needs least, when neither speed nor exactness is an object."""
+        # Unquantized layers alone stream from disk, and an update during backward needs a whole step at once.
+        extremes = {(each.quantize == "none", each.update_in_backward): each for _, each in self._promising()}
+        if self.problem.hardware.ram_bytes is None and len({is_plain for is_plain, _ in extremes}) > 1:
+            extremes = {kind: each for kind, each in extremes.items() if not kind[0]}
+        return min(map(self._leanest_of, extremes.values()), key=lambda each: each.excess)
 
     def _dtypes(self) -> list[Dtype]:
         """Decided with no budget in view, so that a tight and a loose one round alike."""
@@ -83,23 +86,46 @@ class Search:
         is_sliver = state < 0.05 * self.problem.hardware.memory_bytes
         return [each for each in self.variants if each.setup.optimizer == first.optimizer or not is_sliver]
 
+    def _could_hold_weights(self, start: Setup, traced: Estimate) -> bool:
+        """A bound that spares tracing the many hopeless ways to train every weight."""
+        if self.problem.job.method == "lora":
+            return True
+        size, figures = DTYPE_BYTES[start.storage], traced.figures
+        state = _LEAST_STATE_BYTES[start.optimizer] if self.problem.job.method == "full" else 0
+        per_trained = state + (0 if start.update_in_backward else size)
+        least = figures["weight numbers"] * size + figures["trained numbers"] * per_trained
+        if least > self.problem.hardware.memory_bytes:
+            reason = f"needs {format_size(least)} for weights, gradients and optimizer state alone"
+            self.refused.append(Rejected(setup=start, reason=reason))
+        return least <= self.problem.hardware.memory_bytes
+
     def _fit(self, start: Setup, correction: int = 0) -> Estimate | None:
         """The fastest rough estimate of one variant that fits, with `correction` bytes added to each."""
-        best: Estimate | None = None
-        for number, rung in enumerate(rungs(start, self.problem)):
-            if number == 1 and best is None and self._leanest_of(start).excess + correction > 0:
-                return None
-            options = [self._settle(each, correction) for each in self._placements(rung)]
-            fastest = min(filter(None, options), key=lambda each: each.seconds, default=None)
-            if fastest is None:
-                continue
-            is_gain = best is None or fastest.seconds < best.seconds
-            best = fastest if is_gain else best
-            is_unhindered = fastest.setup == rung
-            # Time falls along the ladder while leaner rungs spare checkpointing or streaming, and then rises.
-            if is_unhindered or (not is_gain and not fastest.setup.streamed_layers):
-                break
-        return best
+        ladder = rungs(start, self.problem)
+        # Streaming leans on a link or a disk whose pace is least certain, so it comes after all else.
+        for counts in (_COUNTS[:1], _COUNTS):
+            best: Estimate | None = None
+            for rung in ladder:
+                options = [self._settle(each, counts, correction) for each in self._placements(rung)]
+                fastest = min(filter(None, options), key=lambda each: each.seconds, default=None)
+                if fastest is None:
+                    is_hopeless = rung is ladder[0] and not any(
+                        self._settle(each, counts, correction)
+                        for last in ladder[-2:]
+                        for each in self._placements(last)
+                    )
+                    if is_hopeless:
+                        break
+                    continue
+                # Time falls along the ladder while leaner rungs spare checkpointing or streaming, then rises.
+                if best is not None and fastest.seconds > _NOTICEABLE * best.seconds:
+                    break
+                best = fastest if best is None or _NOTICEABLE * fastest.seconds < best.seconds else best
+                if fastest.setup == rung or (len(counts) > 1 and best is not fastest):
+                    break
+            if best is not None:
+                return best
+        return None
 
     def _placements(self, rung: Setup) -> Iterator[Setup]:
         yield rung
@@ -109,47 +135,46 @@ class Search:
         ):
             yield rung.model_copy(update=other)
 
-    def _settle(self, rung: Setup, correction: int) -> Estimate | None:
-        """The fewest checkpointed layers that fit, and if all are too few, the fewest streamed ones."""
-        setup, counts = rung, range(self.pricer.layers + 1)
+    def _settle(self, rung: Setup, counts: tuple[str, ...], correction: int) -> Estimate | None:
+        """With the fewest layers checkpointed that fit, or with all of them and the fewest streamed."""
+        hardware = self.problem.hardware
 
         def fits(candidate: Setup) -> bool:
-            priced = self.pricer.rough(candidate)
-            return priced.peak_bytes + correction <= self.problem.hardware.memory_bytes
+            return self.pricer.rough(candidate).peak_bytes + correction <= hardware.memory_bytes
 
-        for name in ("checkpointed_layers", "streamed_layers"):
-            most = setup.model_copy(update={name: counts[-1]})
-            if name in self.problem.pins or why_not(most, self.problem):
-                continue
-            if why_not(setup, self.problem) is None and fits(setup):
-                break
-            self._rough(setup)
-            if not fits(most):
-                setup = most
-                continue
-            fewest = bisect.bisect_left(
-                counts, True, lo=1, key=lambda n: fits(most.model_copy(update={name: n}))
-            )  # noqa: B023
-            setup = most.model_copy(update={name: fewest})
-            break
+        setup, last = self._maxed(rung, counts)
+        if last is not None and fits(setup):
+            options = [setup.model_copy(update={last: count}) for count in range(self.pricer.layers + 1)]
+            options = [each for each in options if not why_not(each, self.problem)]
+            fewest = 0 if fits(options[0]) else bisect.bisect_left(options, True, key=fits)
+            setup = options[fewest]
+            self._rough(options[max(0, fewest - 1)])
         priced = self._rough(setup)
-        has_ram = priced.host_ram_bytes <= (self.problem.hardware.ram_bytes or 2**62) or self.problem.is_cpu
+        has_ram = self.problem.is_cpu or priced.host_ram_bytes <= (hardware.ram_bytes or math.inf)
         return priced if fits(setup) and has_ram else None
 
+    def _maxed(self, setup: Setup, counts: tuple[str, ...]) -> tuple[Setup, str | None]:
+        """With every layer under each count that is free to change, and the last of those."""
+        last = None
+        for name in counts:
+            most = setup.model_copy(update={name: self.pricer.layers})
+            if name not in self.problem.pins and not why_not(most, self.problem):
+                setup, last = most, name
+        return setup, last
+
     def _leanest_of(self, start: Setup) -> Estimate:
-        ladder, tried = rungs(start, self.problem), []
+        ladder = rungs(start, self.problem)
         # Offloading, the last rung, can take more RAM than there is.
-        for rung in (
+        lasts = (
             ladder[-2:] if ladder[-1].offload_checkpoints and self.problem.hardware.ram_bytes else ladder[-1:]
-        ):
-            for setup in self._placements(rung):
-                for name in ("checkpointed_layers", "streamed_layers"):
-                    most = setup.model_copy(update={name: self.pricer.layers})
-                    if name not in self.problem.pins and not why_not(most, self.problem):
-                        setup = most
-                        tried.append(self._rough(setup))
-                tried.append(self._rough(setup))
-        return min(tried, key=lambda each: each.excess)
+        )
+        setups = [
+            self._maxed(each, counts)[0]
+            for rung in lasts
+            for each in self._placements(rung)
+            for counts in (_COUNTS[:1], _COUNTS)
+        ]
+        return min(map(self._rough, setups), key=lambda each: each.excess)
 
     def _checked(self, start: Setup, rough: Estimate) -> Estimate | None:
         """Traces every layer, and searches again with the rough estimate's error allowed for."""

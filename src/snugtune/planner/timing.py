@@ -12,6 +12,8 @@ _LEAST_KERNEL_SECONDS = 3e-6
 # Shares of the matmul rate. Flash attention's is from its paper; the others are rough.
 _SHARE_OF_MATMUL = {"flash": 0.7, "efficient": 0.3, "batched matmul": 0.6}
 _SVD_SHARE_OF_FP32 = {True: 0.1, False: 0.3}
+# Of the bytes that a step allocates, those that land on fresh pages when the heap may keep no holes.
+_REFAULTED_SHARE = 0.25
 _ATTENTION_KINDS = ("flash", "efficient", "cpu attention", "batched matmul")
 
 
@@ -35,7 +37,9 @@ def run_seconds(tally: Tally, sample: Sample, rates: Rates, setup: Setup, is_gpu
             by_trained if label == "loss" else by_scores if work.kind in _ATTENTION_KINDS else by_tokens
         )
         if work.kind == "allocate":
-            seconds["lean"] += work.bytes * rates.extra_seconds.get("page fault", 0) * count * multiple
+            seconds["lean"] += (
+                work.bytes * _REFAULTED_SHARE * rates.extra_seconds.get("page fault", 0) * count * multiple
+            )
         else:
             seconds["device"] += _kernel_seconds(work, rates, is_gpu) * count * multiple
     if not sample.is_uniform:
@@ -63,8 +67,12 @@ def elapsed(host: float, device: float, transfer: float, is_gpu: bool) -> float:
     return sum(max(0, each) ** 3 for each in (host, device, transfer)) ** (1 / 3)
 
 
+def launches(work: Work) -> float:
+    return {"view": _VIEW_SHARE, "allocate": 0}.get(work.kind, 1)
+
+
 def _launch_seconds(work: Work, rates: Rates) -> float:
-    return rates.launch_seconds * {"view": _VIEW_SHARE, "allocate": 0}.get(work.kind, 1)
+    return rates.launch_seconds * launches(work)
 
 
 def _kernel_seconds(work: Work, rates: Rates, is_gpu: bool) -> float:

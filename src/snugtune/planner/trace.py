@@ -59,7 +59,10 @@ def trace(
 
 
 def record(step: Step, sample: Sample) -> Trace:
-    """Two optimizer steps, since optimizer state arrives only after the first, and then an evaluation."""
+    """Two optimizer steps, since optimizer state arrives only after the first, and then an evaluation.
+
+    A quick sample has one micro-batch, and gets one step that is primed with that state.
+    """
     network = step.network
     recorder = Recorder(network.kit.device.is_traced)
     trained = step.optimizer.parameters
@@ -67,7 +70,7 @@ def record(step: Step, sample: Sample) -> Trace:
     recorder.claim(trained if network.kit.job.method == "lora" else [], "adapters")
     recorder.claim(network.weights_on_host, "host")
     phases: list[tuple[str, int]] = []
-    work_of_steps: list[Counter[tuple[str, Work]]] = []
+    priming, work_of_steps = recorder.work, list[Counter[tuple[str, Work]]]()
 
     def enter(phase: str) -> None:
         recorder.claim((each.grad for each in trained if each.grad is not None), "gradients")
@@ -83,7 +86,10 @@ def record(step: Step, sample: Sample) -> Trace:
     gc.disable()
     try:
         with recorder:
-            for batches in [[typical], *later_steps]:
+            if not worst:
+                enter("update")
+                step.prime(with_gradients=sample.accumulates)
+            for batches in [[typical], *later_steps] if worst else [[typical]]:
                 recorder.work = Counter()
                 work_of_steps.append(recorder.work)
                 step.accumulate(batches, lr=0.0, seed=0)
@@ -112,7 +118,9 @@ def record(step: Step, sample: Sample) -> Trace:
         ],
         # The first update also makes the optimizer's state.
         update=[(*entry, count) for entry, count in last.items() if entry[0] == "optimizer"],
-        projection=[(*entry, count) for entry, count in first.items() if entry[0] == "projection"],
+        projection=[
+            (*entry, count) for entry, count in (priming + first).items() if entry[0] == "projection"
+        ],
     )
 
 

@@ -46,10 +46,10 @@ def usable_dtypes(problem: Problem) -> list[Dtype]:
 def variants(problem: Problem, dtypes: list[Dtype]) -> tuple[list[Variant], list[Rejected]]:
     """Those that can run, most exact first, and those that cannot."""
     job, pins, saved = problem.job, problem.pins, problem.source.saved_quantization
-    quantizations = ["none", "int8", "nf4"] if saved == "none" else [saved]
+    quantizations: list[str] = ["none", "int8", "nf4"] if saved == "none" else [saved]
     if job.method != "lora":
         quantizations = ["none"]
-    options = {
+    options: dict[str, list[Any]] = {
         "quantize": _narrowed("quantize", job.quantize, pins, quantizations),
         "optimizer": _narrowed("optimizer", job.optimizer, pins, ["adamw", "adamw8bit", "adafactor"]),
         "update_in_backward": [pins["update_in_backward"]] if "update_in_backward" in pins else [False, True],
@@ -86,7 +86,7 @@ def _narrowed(name: str, asked: str, pins: dict[str, Any], free: list[str]) -> l
 def _precisions(problem: Problem, dtypes: list[Dtype]) -> Iterator[tuple[int, dict[str, Any]]]:
     saved = problem.source.saved_dtype
     for rank, dtype in enumerate(dtypes):
-        storages: dict[Dtype, int]
+        storages: dict[str, int]
         if "storage" in problem.pins:
             storages = {problem.pins["storage"]: 0}
         elif problem.job.method != "lora":
@@ -118,7 +118,7 @@ def _first_valid(
             "checkpointed_layers": problem.source.layer_count if pins.get("offload_checkpoints") else 0,
         }
         for kernel in [pins["attention"]] if "attention" in pins else _KERNELS[path]:
-            setup = Setup(**(automatic | pins | fields | {"attention": kernel}))
+            setup = Setup.model_validate(automatic | pins | fields | {"attention": kernel})
             if (reason := why_not(setup, problem)) is None:
                 return setup, reasons
             reasons.append(Rejected(setup=setup, reason=reason))

@@ -30,12 +30,17 @@ class Sample:
     # The whole run as a multiple of the typical micro-batch: in tokens, trained tokens and attention scores.
     multiples: tuple[float, float, float]
 
+    @property
+    def is_worth_rehearsing(self) -> bool:
+        """A shorter run meets its worst batch about as soon as a rehearsal would."""
+        return self.micro_batches >= 8
+
 
 class Workload:
     def __init__(self, sizes: Ints, schedule: Schedule, held_out: Ints | None = None) -> None:
         """`sizes` may be a single row that stands for every example."""
         self.sizes, self.schedule, self.held_out = sizes, schedule, held_out
-        self._samples: dict[tuple[int, bool], Sample] = {}
+        self._samples: dict[tuple[int, bool, bool], Sample] = {}
 
     @property
     def longest_example(self) -> int:
@@ -71,8 +76,9 @@ class Workload:
     def with_batch_size(self, batch_size: int) -> "Workload":
         return Workload(self.sizes, replace(self.schedule, batch_size=batch_size), self.held_out)
 
-    def sample(self, setup: Setup) -> Sample:
-        key = setup.micro_batch_tokens, setup.path == "stock"
+    def sample(self, setup: Setup, quick: bool = False) -> Sample:
+        """A `quick` one is the largest micro-batch alone, which then stands for the typical one too."""
+        key = setup.micro_batch_tokens, setup.path == "stock", quick
         if key not in self._samples:
             self._samples[key] = self._sample(*key)
         return self._samples[key]
@@ -105,7 +111,7 @@ class Workload:
             tokens,
         )
 
-    def _sample(self, token_limit: int, padded: bool) -> Sample:
+    def _sample(self, token_limit: int, padded: bool, quick: bool) -> Sample:
         def packed(step: Ints) -> list[Ints]:
             return [step[indices] for indices in pack(step, token_limit, padded=padded)]
 
@@ -125,7 +131,9 @@ class Workload:
             rival = int(np.argmax(figures[:, column]))
             if figures[rival, column] > 1.5 * figures[worst, column].max():
                 worst.append(rival)
-        held_out = None if self.held_out is None else packed(self.held_out)
+        held_out = None if self.held_out is None or quick else packed(self.held_out)
+        if quick:
+            typical, worst = worst[0], []
         multiples = count * mean / figures[typical]
         return Sample(
             typical=every[typical],

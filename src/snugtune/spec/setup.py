@@ -43,7 +43,7 @@ class Setup(Spec):
     streamed_layers: Natural = 0
     stream_from: Literal["ram", "disk"] = "ram"
     update_in_backward: bool = False
-    # What the C library does with freed tensors on a CPU: keep them for reuse, or return them at once.
+    # On a CPU, whether the heap has room to keep freed memory for reuse, or must give it back near the peak.
     allocator: Literal["reuse", "lean"] = "reuse"
     # The stock path's own switches, for reproducing other scripts.
     autocast: bool = False

@@ -91,7 +91,7 @@ class TorchAdamW(Optimizer):
             for decay in sorted({self._decay(each) for each in self.parameters})
         ]
         kernel = {"fused": True} if network.kit.setup.fused_optimizer else {"foreach": True}
-        self._optimizer = torch.optim.AdamW(groups, betas=BETAS, eps=EPSILON, **kernel)  # type: ignore[arg-type]
+        self._optimizer = torch.optim.AdamW(groups, betas=BETAS, eps=EPSILON, **kernel)
         self.states = self._optimizer.state
 
     def update(self, parameters: list[nn.Parameter], lr: float) -> None:

@@ -52,6 +52,18 @@ class Step:
                 [each for each in self.optimizer.parameters if each.grad is not None], self._lr
             )
 
+    def prime(self, with_gradients: bool) -> None:
+        """Brings in what only later steps would hold: optimizer state, and an earlier micro-batch's
+        gradients. All of it is zeros, and no weight changes."""
+        parameters = self.optimizer.parameters
+        is_one_at_a_time = self.network.kit.setup.update_in_backward
+        for group in [[each] for each in parameters] if is_one_at_a_time else [parameters]:
+            for parameter in group:
+                parameter.grad = torch.zeros_like(parameter)
+            self.optimizer.update(group, lr=0.0)
+        for parameter in parameters if with_gradients else ():
+            parameter.grad = torch.zeros_like(parameter)
+
     def discard_gradients(self) -> None:
         for parameter in self.optimizer.parameters:
             parameter.grad = None

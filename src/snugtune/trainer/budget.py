@@ -1,5 +1,6 @@
 """Holding a run to the memory that its plan promised, and measuring what it took."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,15 +12,19 @@ from snugtune.spec.errors import SnugtuneError
 from snugtune.spec.plan import Plan
 from snugtune.spec.units import format_size
 
+# A process cannot touch fresh pages faster than this, which says how soon it could pass a limit.
+_FASTEST_GROWTH, _SHORTEST_WAIT, _LONGEST_WAIT = 4e9, 0.003, 0.1
+_MARGIN_BYTES = 24 * 2**20
+
 
 class Budget:
-    """For a device whose memory is the process's own."""
+    """For a device whose memory is the process's own. A thread gives the heap's holes back when they grow
+    past what the plan allows them."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._ceiling = (plan.peak_bytes or plan.hardware.memory_bytes) - plan.modelled.get(
-            "allocator", 0
-        ) // 2
+        self._is_over = threading.Event()
+        self._guard = threading.Thread(target=self._keep_under_ceiling, name="snugtune-budget", daemon=True)
 
     @staticmethod
     def of(plan: Plan) -> "Budget":
@@ -43,11 +48,6 @@ class Budget:
         finally:
             self._stop()
 
-    def enforce(self) -> None:
-        """Called between layers. Holes in the heap are given back once they pass what the plan allows them."""
-        if self._plan.hardware.kind == "cpu" and host.resident_bytes() > self._ceiling:
-            heap.release()
-
     def used_bytes(self) -> int:
         return host.resident_bytes()
 
@@ -56,11 +56,23 @@ class Budget:
 
     def _start(self) -> None:
         heap.release()
-        heap.set_policy(self._plan.setup.allocator)
+        heap.keep_freed_pages()
+        self._guard.start()
 
     def _stop(self) -> None:
-        heap.set_policy(None)
+        self._is_over.set()
+        self._guard.join()
+        heap.behave_as_usual()
         heap.release()
+
+    def _keep_under_ceiling(self) -> None:
+        limit = self._plan.hardware.memory_bytes
+        ceiling = min(limit - _MARGIN_BYTES, 1.06 * (self._plan.peak_bytes or limit))
+        wait = 0.0
+        while not self._is_over.wait(min(_LONGEST_WAIT, max(_SHORTEST_WAIT, wait))):
+            if host.resident_bytes() > ceiling:
+                heap.release()
+            wait = (min(limit, 1.03 * ceiling) - host.resident_bytes()) / _FASTEST_GROWTH
 
 
 class CudaBudget(Budget):

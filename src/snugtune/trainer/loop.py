@@ -16,9 +16,6 @@ from snugtune.step.step import Step
 from snugtune.trainer.progress import Progress
 from snugtune.trainer.recipe import LossScale, clipping_factor, learning_rate
 
-# A shorter run meets its worst batch about as soon as a rehearsal would.
-_FEWEST_MICRO_BATCHES_TO_REHEARSE = 8
-
 
 @dataclass
 class Outcome:
@@ -65,18 +62,10 @@ def train_steps(step: Step, corpus: Corpus, schedule: Schedule, progress: Progre
     return outcome
 
 
-def is_worth_rehearsing(sample: Sample) -> bool:
-    return sample.micro_batches >= _FEWEST_MICRO_BATCHES_TO_REHEARSE
-
-
 def rehearse(step: Step, sample: Sample) -> None:
     """Meets the run's peak of memory now, with optimizer state in place, and changes no weight."""
-    is_seq2seq = bool(sample.typical[0, 1])
-    tiny = Batch.of_sizes(np.array([[2, is_seq2seq, 1]]))
-    # A loss scale and a learning rate of zero make every gradient and every update zero.
-    step.accumulate([tiny], lr=0.0, seed=0, loss_scale=0.0)
-    step.update()
-    batches = [tiny] * sample.accumulates + [Batch.of_sizes(sample.worst[0])]
-    step.accumulate(batches, lr=0.0, seed=0, loss_scale=0.0)
+    step.prime(with_gradients=sample.accumulates)
+    # With a learning rate of zero, an update during backward changes nothing.
+    step.accumulate([Batch.of_sizes(sample.worst[0])], lr=0.0, seed=0, loss_scale=0.0)
     step.discard_gradients()
     step.optimizer.states.clear()

@@ -55,7 +55,6 @@ class Progress:
 
     def _advance(self, weight: float) -> None:
         self._tokens += weight * self._tokens_per_layer
-        self._budget.enforce()
         if time.perf_counter() - self._reported > _SECONDS_BETWEEN_REPORTS:
             self._report("progress")
 

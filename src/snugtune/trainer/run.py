@@ -24,7 +24,7 @@ from snugtune.spec.setup import DTYPE_BYTES
 from snugtune.step.step import Step
 from snugtune.trainer.budget import Budget
 from snugtune.trainer.folder import RunFolder, require_disk
-from snugtune.trainer.loop import Outcome, is_worth_rehearsing, rehearse, train_steps
+from snugtune.trainer.loop import Outcome, rehearse, train_steps
 from snugtune.trainer.progress import Progress
 from snugtune.use.evaluate import check_fast_path, held_out_loss
 from snugtune.use.samples import Question, answer, choose_questions
@@ -114,10 +114,9 @@ def _check_disk(problem: Problem, plan: Plan, folder: RunFolder) -> None:
 def _train(network: Network, problem: Problem, data: Prepared, budget: Budget, emit: Reporter) -> Outcome:
     step, sample = Step(network), problem.workload.sample(network.kit.setup)
     heap.release()
-    if is_worth_rehearsing(sample):
+    if sample.is_worth_rehearsing:
         emit("stage", stage="Rehearsing the largest batch")
-        with Progress(lambda *_, **__: None, budget).following(network):
-            rehearse(step, sample)
+        rehearse(step, sample)
     emit("stage", stage="Training")
     progress = Progress(emit, budget)
     with progress.following(network):

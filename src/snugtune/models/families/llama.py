@@ -53,7 +53,7 @@ class _LlamaLayer(CausalLayer):
 
         self.attention_norm = norm(layer, "input_layernorm", dtype=kit.dtype)
         # Phi-3 has one layer for queries, keys and values, and one for gate and up.
-        names = ("qkv_proj",) if hasattr(attention, "qkv_proj") else ("q_proj", "k_proj", "v_proj")
+        names = ["qkv_proj"] if hasattr(attention, "qkv_proj") else ["q_proj", "k_proj", "v_proj"]
         self.qkv = nn.ModuleList(getattr(attention, name) for name in names)
         self.head_size = attention.head_dim
         self.head_counts = [
@@ -71,7 +71,7 @@ class _LlamaLayer(CausalLayer):
         self.after_attention = norm(layer, "post_attention_layernorm") if norms_outputs else nn.Identity()
         self.is_parallel = getattr(config, "use_parallel_residual", False)
         self.feed_forward_norm = norm(layer, "pre_feedforward_layernorm", "post_attention_layernorm")
-        names = ("gate_up_proj",) if hasattr(mlp, "gate_up_proj") else ("gate_proj", "up_proj")
+        names = ["gate_up_proj"] if hasattr(mlp, "gate_up_proj") else ["gate_proj", "up_proj"]
         self.gate_up = nn.ModuleList(getattr(mlp, name) for name in names)
         self.activation = getattr(config, "hidden_activation" if norms_outputs else "hidden_act")
         self.down = mlp.down_proj

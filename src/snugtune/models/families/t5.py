@@ -54,7 +54,8 @@ class _T5Layer(Layer):
         )
         self.norm = RmsNorm(last.layer_norm, config.layer_norm_epsilon, kit.residual_dtype)
         dense = last.DenseReluDense
-        self.gate, self.up = (dense.wi_0, dense.wi_1) if config.is_gated_act else (dense.wi, None)
+        self.gate = dense.wi_0 if config.is_gated_act else dense.wi
+        self.up: nn.Module | None = dense.wi_1 if config.is_gated_act else None
         self.down = dense.wo
         self.activation = config.dense_act_fn
         self.inner_dropout = kit.residual_dropout(config.dropout_rate)

@@ -93,7 +93,7 @@ class _Pad(torch.autograd.Function):
         return x.index_select(0, gathers.token_of_slot)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
         return dy.index_select(0, ctx.gathers.slot_of_token), None
 
 
@@ -104,7 +104,7 @@ class _Unpad(torch.autograd.Function):
         return x.index_select(0, gathers.slot_of_token)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
         return dy.index_select(0, ctx.gathers.token_of_slot).index_fill_(
             0, ctx.gathers.padding_slots, 0
         ), None

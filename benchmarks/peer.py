@@ -1,0 +1,81 @@
+"""The peer's side of compare.py: Seq2SeqTrainer with PEFT for an encoder-decoder, TRL for a causal model.
+
+It imports nothing of snugtune's, and reads the very token ids that snugtune trains on.
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import datasets
+import peft
+import psutil
+import torch
+import transformers
+
+
+class Stopwatch(transformers.TrainerCallback):
+    started = ended = 0.0
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.started = self.started or time.perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.ended = time.perf_counter()
+
+
+def peak_bytes() -> int:
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_reserved()
+    if (status := Path("/proc/self/status")).exists():
+        return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    memory = psutil.Process().memory_info()
+    return getattr(memory, "peak_wset", memory.rss)
+
+
+def main() -> None:
+    task = json.loads(Path(sys.argv[1]).read_text())
+    is_seq2seq, dtype = task["is_seq2seq"], task["dtype"]
+    transformers.set_seed(task["seed"])
+    kind = transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM
+    model = kind.from_pretrained(task["model"], dtype=torch.bfloat16 if dtype == "bf16" else torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(task["model"])
+    task_type = "SEQ_2_SEQ_LM" if is_seq2seq else "CAUSAL_LM"
+    lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type=task_type)
+    settings = {
+        "output_dir": task["out"],
+        "per_device_train_batch_size": task["micro_batch"],
+        "gradient_accumulation_steps": task["batch_size"] // task["micro_batch"],
+        "learning_rate": task["lr"],
+        "num_train_epochs": 1,
+        "gradient_checkpointing": False,
+        "bf16": dtype == "bf16" and torch.cuda.is_available(),
+        "fp16": dtype == "fp16",
+        "seed": task["seed"],
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    stopwatch = Stopwatch()
+    common = {"train_dataset": datasets.Dataset.from_list(task["examples"]), "callbacks": [stopwatch]}
+    if is_seq2seq:
+        arguments = transformers.Seq2SeqTrainingArguments(**settings)
+        collator = transformers.DataCollatorForSeq2Seq(tokenizer)
+        model = peft.get_peft_model(model, lora)
+        trainer = transformers.Seq2SeqTrainer(model, arguments, data_collator=collator, **common)
+    else:
+        import trl
+
+        arguments = trl.SFTConfig(**settings, max_length=None)
+        trainer = trl.SFTTrainer(model, arguments, processing_class=tokenizer, peft_config=lora, **common)
+    trainer.train()
+    trainer.model.save_pretrained(Path(task["out"]) / "model")
+    print(json.dumps({"train_seconds": stopwatch.ended - stopwatch.started, "peak_bytes": peak_bytes()}))
+
+
+if __name__ == "__main__":
+    main()
