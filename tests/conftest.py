@@ -1,8 +1,14 @@
 import functools
+import json
+import os
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+# Test workers share the cores, and threads that wait for each other make tiny models slower, not faster.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -38,3 +44,29 @@ def tiny_model(tmp_path_factory):
     from tiny import save_tiny_model
 
     return functools.cache(lambda name: save_tiny_model(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture
+def pairs_file(tmp_path):
+    path = tmp_path / "pairs.jsonl"
+    rows = (
+        {"prompt": f"Count from {n}.", "completion": " ".join(map(str, range(n, n + 1 + n % 5)))}
+        for n in range(40)
+    )
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs the command line in this process, and gives its exit code, output and errors."""
+    from snugtune.cli.main import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["snugtune", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

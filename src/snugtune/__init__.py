@@ -7,7 +7,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from snugtune.api import gpus, hardware, inspect_data, plan, train
+    from snugtune.api.planning import gpus, hardware, inspect_data, plan
+    from snugtune.api.training import train
     from snugtune.spec.data_report import DataReport
     from snugtune.spec.errors import DoesNotFitError, InputError, SnugtuneError
     from snugtune.spec.findings import Finding
@@ -36,14 +37,24 @@ __all__ = [
     "train",
 ]
 
-_HOMES = ("spec.errors", "spec.results", "spec.plan", "spec.hardware", "spec.data_report", "api")
+# Each name is imported on first use, since torch takes seconds.
+_HOMES = {
+    "api.planning": ("gpus", "hardware", "inspect_data", "plan"),
+    "api.training": ("train",),
+    "spec.data_report": ("DataReport",),
+    "spec.errors": ("DoesNotFitError", "InputError", "SnugtuneError"),
+    "spec.findings": ("Finding",),
+    "spec.hardware": ("Gpu", "Hardware"),
+    "spec.plan": ("Plan",),
+    "spec.results": ("Event", "TrainResult"),
+    "spec.setup": ("Setup",),
+}
 
 
 def __getattr__(name: str) -> Any:
-    """Names are imported on first use, and the light modules are asked first, since torch takes seconds."""
-    for home in _HOMES if name in __all__ else ():
-        if hasattr(module := importlib.import_module(f"snugtune.{home}"), name):
-            return getattr(module, name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"snugtune.{home}"), name)
     raise AttributeError(f"module 'snugtune' has no attribute {name!r}")
 
 

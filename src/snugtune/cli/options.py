@@ -6,6 +6,8 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 import typer
 
+from snugtune.spec.errors import InputError
+
 Command = TypeVar("Command", bound=Callable[..., None])
 
 
@@ -70,6 +72,13 @@ OTHER_MACHINE = [
     Flag("os", str, "The other machine's system.", "linux|windows|wsl"),
 ]
 
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name, a model's folder, or a job file.")]
+Data = Annotated[str | None, typer.Argument(metavar="[DATA]", help="A file, a folder or a hub data set.")]
+Json = Annotated[
+    bool, typer.Option("--json", help="Print one JSON object, and nothing else, to standard output.")
+]
+JOB_FLAGS = [*LEARNING, *INEXACT, *DATA, *MACHINE]
+
 
 def with_flags(flags: list[Flag]) -> Callable[[Command], Command]:
     """Gives a command that ends in `**options` these flags. One that is not given arrives as None."""
@@ -92,3 +101,20 @@ def with_flags(flags: list[Flag]) -> Callable[[Command], Command]:
         return command
 
     return decorate
+
+
+def checked(model: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Refuses bad options at once, before the seconds that importing torch takes."""
+    from snugtune.spec.request import Request
+
+    pins: dict[str, str] = {}
+    for pin in options.get("set") or ():
+        key, equals, value = (part.strip() for part in pin.partition("="))
+        key = key.replace("-", "_")
+        if not equals:
+            raise InputError(f"--set {pin} has no value.", "Write it as KEY=VALUE, such as --set dtype=fp32.")
+        if pins.setdefault(key, value) != value:
+            raise InputError(f"--set gives {key} both {pins[key]} and {value}.", "Leave one out.")
+    options = options | {"set": pins or None, "gpu": options.get("gpu") or None}
+    Request.of(model, options)
+    return options

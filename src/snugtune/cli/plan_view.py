@@ -62,9 +62,8 @@ def show_plan(console: Console, plan: Plan) -> None:
         f"  Time    {format_duration(quick)} to {format_duration(slow)} for {plan.steps:,} steps and "
         f"{plan.tokens:,} tokens, at about {plan.tokens_per_second:,.0f} tokens/s"
     )
-    console.print(
-        f"  Host    {format_size(plan.host_ram_bytes or 0)} of RAM, {format_size(plan.disk_bytes or 0)} of disk for the result"
-    )
+    ram, disk = format_size(plan.host_ram_bytes or 0), format_size(plan.disk_bytes or 0)
+    console.print(f"  Host    {ram} of RAM, {disk} of disk for the result")
 
 
 def setup_summary(plan: Plan) -> str:

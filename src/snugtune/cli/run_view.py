@@ -95,6 +95,7 @@ def show_result(console: Console, result: TrainResult) -> None:
     predicted_peak = f" (predicted {format_size(plan.peak_bytes)})" if plan.peak_bytes else ""
     console.print(
         f"Measured: {result.steps:,} steps in {format_duration(result.train_seconds)}{predicted_time}, "
-        f"{result.tokens / result.train_seconds:,.0f} tokens/s, peak memory {format_size(result.peak_bytes)}{predicted_peak}."
+        f"{result.tokens / result.train_seconds:,.0f} tokens/s, "
+        f"peak memory {format_size(result.peak_bytes)}{predicted_peak}."
     )
     console.print(plain(f"The run is in {result.out}, and the tuned model in its folder `model`."))

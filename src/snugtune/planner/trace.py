@@ -53,7 +53,7 @@ def trace(
     mode: AbstractContextManager[Any] = nullcontext()
     if setup.path == "stock":
         # Autocast and transformers' own choices need tensors that claim a real device.
-        mode = _make_fake(network)
+        mode = make_fake(network)
     with mode:
         return record(Step(network), sample)
 
@@ -148,7 +148,7 @@ def _key_and_value_width(config: Any) -> int:
     return 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_size
 
 
-def _make_fake(network: Network) -> FakeTensorMode:
+def make_fake(network: Network) -> FakeTensorMode:
     """Swaps the network's meta tensors for fake ones on the CPU."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     fakes: dict[torch.Tensor, torch.Tensor] = {}

@@ -15,7 +15,7 @@ from snugtune.spec.machine import Machine
 from snugtune.spec.setup import Setup
 
 FORMAT_VERSION = 1
-_MAX_FILE_BYTES = 2**18
+_MAX_FILE_BYTES, _MAX_DEPTH = 2**18, 4
 _PATH_KEYS = ("model", "data", "tokenizer", "eval_data")
 _KEYS = [*Job.model_fields, *Machine.model_fields, "out"]
 
@@ -101,15 +101,13 @@ def _read(path: Path) -> dict[str, Any]:
             raise InputError(
                 f"{path} is over {_MAX_FILE_BYTES // 1024} KiB, too large for a job file.", "Check the name."
             )
-        # Aliases can make a small file expand without bound.
-        if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(content, yaml.SafeLoader)):
-            raise InputError(f"{path} uses YAML aliases, which a job file may not.", "Write the values out.")
+        _check_structure(content, path)
         settings = yaml.safe_load(content)
     except OSError as error:
         raise InputError(
             f"The job file {path} cannot be read: {error.strerror}.", "Check its name."
         ) from error
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
+    except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}," if mark else str(path)
         problem = getattr(error, "problem", None) or type(error).__name__
@@ -128,3 +126,14 @@ def _read(path: Path) -> dict[str, Any]:
         if isinstance(value := settings.get(key), str) and value and os.path.exists(path.parent / value):  # noqa: PTH110
             settings[key] = str(path.parent / value)
     return settings
+
+
+def _check_structure(content: bytes, path: Path) -> None:
+    """Aliases can make a small file expand without bound, and deep nesting makes it slow to parse."""
+    depth = 0
+    for event in yaml.parse(content, yaml.SafeLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if isinstance(event, yaml.AliasEvent):
+            raise InputError(f"{path} uses YAML aliases, which a job file may not.", "Write the values out.")
+        if depth > _MAX_DEPTH:
+            raise InputError(f"{path} is nested too deeply for a job file.", "Write one `key: value` a line.")

@@ -4,6 +4,8 @@ import math
 
 from snugtune.spec.job import Job
 
+FIRST_LOSS_SCALE = 2.0**12
+
 
 def learning_rate(job: Job, step: int, steps: int) -> float:
     """For the step with this number, from 0. It is never zero, so that no step is wasted."""
@@ -28,7 +30,7 @@ class LossScale:
 
     def __init__(self, is_fp16: bool) -> None:
         self._is_dynamic = is_fp16
-        self.value = 2.0**12 if is_fp16 else 1.0
+        self.value = FIRST_LOSS_SCALE if is_fp16 else 1.0
         self._good_steps = 0
 
     def back_off(self) -> bool:

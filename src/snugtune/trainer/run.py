@@ -1,6 +1,5 @@
 """A whole run, from a plan to a saved model."""
 
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,32 +18,16 @@ from snugtune.planner import heap
 from snugtune.planner.problem import Problem
 from snugtune.spec.findings import Finding
 from snugtune.spec.plan import Plan
-from snugtune.spec.results import Evaluation, Event, Sample, Scores, TrainResult
+from snugtune.spec.results import Evaluation, Sample, Scores, TrainResult
 from snugtune.spec.setup import DTYPE_BYTES
 from snugtune.step.step import Step
 from snugtune.trainer.budget import Budget
 from snugtune.trainer.folder import RunFolder, require_disk
 from snugtune.trainer.loop import Outcome, rehearse, train_steps
 from snugtune.trainer.progress import Progress
+from snugtune.trainer.reporter import Reporter
 from snugtune.use.evaluate import check_fast_path, held_out_loss
 from snugtune.use.samples import Question, answer, choose_questions
-
-
-class Reporter:
-    """Passes events to the caller and to the run's log, and keeps the findings."""
-
-    def __init__(self, folder: RunFolder, on_event: Callable[[Event], None] | None) -> None:
-        self._folder, self._on_event = folder, on_event
-        self.findings: list[Finding] = []
-
-    def __call__(self, kind: Any, **fields: Any) -> None:
-        event = Event(kind=kind, time=time.time(), **fields)
-        if event.finding:
-            self.findings.append(event.finding)
-        if kind not in ("plan", "progress"):
-            self._folder.log(event)
-        if self._on_event:
-            self._on_event(event)
 
 
 def run(

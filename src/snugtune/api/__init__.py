@@ -1,0 +1,1 @@
+"""One function for each command. Options are the flags' names, with underscores."""

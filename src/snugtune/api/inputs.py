@@ -1,0 +1,35 @@
+"""What the functions do first with a model and data."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from snugtune.data.reading.rows import write_rows
+from snugtune.models.source import ModelSource
+from snugtune.planner.defaults import with_model_defaults
+from snugtune.spec.job import Job
+
+Name = str | os.PathLike[str]
+
+
+def open_model(job: Job) -> tuple[Job, ModelSource]:
+    source = ModelSource.open(job)
+    return with_model_defaults(job, source), source
+
+
+@contextmanager
+def rows_as_files(options: dict[str, Any]) -> Iterator[tuple[dict[str, Any], dict[str, Path]]]:
+    keys = [
+        key for key in ("data", "eval_data") if not isinstance(options.get(key), str | os.PathLike | None)
+    ]
+    if not keys:
+        yield options, {}
+        return
+    with tempfile.TemporaryDirectory(prefix="snugtune-") as folder:
+        files = {key: Path(folder) / f"{key}.jsonl" for key in keys}
+        for key, path in files.items():
+            write_rows(options[key], path)
+        yield options | files, files

@@ -1,0 +1,67 @@
+"""Looking before training: at the plan, the data and the machine."""
+
+from typing import Any
+
+from snugtune.api.inputs import Name, open_model, rows_as_files
+from snugtune.data.prepare import prepare
+from snugtune.data.tokens.limits import check_limits
+from snugtune.models.hub import quiet_libraries
+from snugtune.models.source import ModelSource
+from snugtune.planner import detect
+from snugtune.planner.catalogue import catalogue
+from snugtune.planner.planning import make_plan, plan_longest
+from snugtune.planner.recorder import forget_operations
+from snugtune.planner.stating import state_problems
+from snugtune.spec.data_report import DataReport
+from snugtune.spec.errors import InputError
+from snugtune.spec.hardware import Gpu, Hardware
+from snugtune.spec.machine import Machine
+from snugtune.spec.plan import Plan
+from snugtune.spec.request import Request
+
+
+def plan(
+    model: Name, data: Any = None, *, examples: int | None = None, longest: bool = False, **options: Any
+) -> Plan:
+    """What fits, how fast, and why, from the model's config alone. If nothing fits, `fits` is false.
+
+    With no data, there are `examples` examples, each as long as the length limits.
+    """
+    with quiet_libraries(), rows_as_files({"data": data, **options}) as (options, _):
+        request = Request.of(model, options)
+        if request.job.data is not None and examples is not None:
+            raise InputError("--examples stands in for data, and data was given.", "Leave one out.")
+        job, source = open_model(request.job)
+        prepared = prepare(job, source.facts) if job.data is not None else None
+        plans = []
+        for problem in state_problems(job, request.machine, source, prepared, examples):
+            made = plan_longest(problem) if longest else make_plan(problem, request.earlier_setup)
+            of_limits = check_limits(
+                problem.job.model_copy(update={"max_length": made.max_length}), source.facts
+            )
+            findings = dict.fromkeys(
+                (*(prepared.report.findings if prepared else ()), *of_limits, *made.findings)
+            )
+            plans.append(made.model_copy(update={"findings": tuple(findings)}))
+        forget_operations()
+        return plans[0].model_copy(update={"comparison": tuple(plans)}) if len(plans) > 1 else plans[0]
+
+
+def inspect_data(model: Name, data: Any = None, *, show: int = 0, **options: Any) -> DataReport:
+    """What would be trained on, with the first `show` examples decoded."""
+    with quiet_libraries(), rows_as_files({"data": data, **options}) as (options, _):
+        if show < 0:
+            raise InputError(f"--show is {show}.", "Give the number of examples to show, or 0.")
+        job = Request.of(model, options).job
+        return prepare(job, ModelSource.open(job).facts, show=show).report
+
+
+def hardware() -> Hardware:
+    """The device that a run would use, and how much of it is free."""
+    with quiet_libraries():
+        return detect.detect(Machine())
+
+
+def gpus() -> list[Gpu]:
+    """The cards that `plan` knows by name."""
+    return catalogue()

@@ -1,0 +1,1 @@
+"""The commands, in the same groups as the functions of `api`."""

@@ -1,0 +1,28 @@
+"""The `train` command."""
+
+from typing import Annotated, Any
+
+import typer
+
+import snugtune
+from snugtune.cli.options import JOB_FLAGS, Data, Json, Model, checked, with_flags
+from snugtune.cli.streams import open_console, stdout_kept_clean
+
+
+@with_flags(JOB_FLAGS)
+def train(
+    model: Model,
+    data: Data = None,
+    out: Annotated[
+        str | None, typer.Option(metavar="DIR", help="The run folder. Default: a new one in runs/.")
+    ] = None,
+    json: Json = False,
+    **options: Any,
+) -> None:
+    """Plan, train, compare with the base model, and write a run folder."""
+    from snugtune.cli.run_view import RunDisplay, show_result
+
+    options = checked(model, options | {"data": data, "out": out})
+    with stdout_kept_clean(), RunDisplay(open_console(stderr=True)) as display:
+        result = snugtune.train(model, on_event=display, **options)
+    print(result.model_dump_json()) if json else show_result(open_console(), result)

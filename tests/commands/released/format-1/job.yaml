@@ -1,0 +1,60 @@
+format_version: 1
+model: google/flan-t5-small
+data: rows.jsonl
+tokenizer: null
+prompt: null
+response: null
+skip_bad_rows: false
+repair_tokenizer: true
+max_length: 32
+max_target_length: 32
+eval: true
+eval_data: null
+method: lora
+rank: 16
+alpha: 32.0
+targets:
+- q
+- k
+- v
+- o
+- wi_0
+- wi_1
+- wo
+freeze_embeddings: false
+rope_scaling: null
+lr: 0.001
+epochs: null
+max_steps: 2
+batch_size: 16
+schedule: linear
+warmup: 0.05
+weight_decay: 0.0
+max_grad_norm: null
+label_smoothing: 0.0
+dropout: null
+lora_dropout: 0.0
+seed: 0
+quantize: auto
+optimizer: auto
+memory: 2GiB
+setup:
+  path: fast
+  engine: local
+  dtype: fp32
+  storage: fp32
+  quantize: none
+  optimizer: adamw
+  attention: math
+  matmul: torch
+  micro_batch_tokens: 742
+  checkpointed_layers: 0
+  loss_chunk: 256
+  feed_forward_tile: 0
+  offload_checkpoints: false
+  streamed_layers: 0
+  stream_from: disk
+  update_in_backward: false
+  allocator: reuse
+  autocast: false
+  fused_optimizer: true

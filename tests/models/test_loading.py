@@ -1,0 +1,83 @@
+import json
+import pathlib
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tiny import assert_same, loss_and_gradients, make_corpus, make_step
+
+from snugtune.models.families.registry import why_no_fast_path
+from snugtune.spec.errors import InputError, SnugtuneError
+from snugtune.spec.setup import Setup
+from snugtune.use.evaluate import check_fast_path
+
+CORPUS = make_corpus([(9, 4), (3, 17)], True)
+
+
+@pytest.fixture
+def copied(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model("flan-t5"), tmp_path / "model")
+
+
+@pytest.mark.parametrize("form", ["shards", "pickle", "config of transformers 4"])
+@pytest.mark.parametrize("setup", [Setup(), Setup(streamed_layers=3, stream_from="disk")])
+def test_every_form_of_checkpoint_gives_the_same_model(tiny_model, copied, form, setup):
+    weights = copied / "model.safetensors"
+    if form == "shards":
+        weights.unlink()
+        transformers.AutoModelForSeq2SeqLM.from_pretrained(tiny_model("flan-t5")).save_pretrained(
+            copied, max_shard_size="50KB"
+        )
+    elif form == "pickle":
+        torch.save(load_file(weights), copied / "pytorch_model.bin")
+        weights.unlink()
+    else:
+        config = json.loads((copied / "config.json").read_text())
+        del config["scale_decoder_outputs"]
+        (copied / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
+    steps = make_step(str(copied), setup), make_step(tiny_model("flan-t5"))
+    assert_same(*(loss_and_gradients(step, CORPUS) for step in steps), tolerance=1e-6)
+
+
+def test_a_pickle_that_would_run_code_is_refused(copied, tmp_path):
+    class Touches:
+        def __reduce__(self):
+            return pathlib.Path.touch, (tmp_path / "ran",)
+
+    (copied / "model.safetensors").unlink()
+    torch.save({"shared.weight": Touches()}, copied / "pytorch_model.bin")
+    with pytest.raises(InputError, match="never unpickled"):
+        make_step(str(copied))
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [("cut", "damaged or incomplete"), ("missing", "is missing"), ("shape", "has the shape")],
+)
+def test_damaged_weights_are_named(copied, damage, message):
+    path, name = copied / "model.safetensors", "encoder.final_layer_norm.weight"
+    weights = {key: each.clone() for key, each in load_file(path).items() if key != name}
+    if damage == "cut":
+        path.write_bytes(path.read_bytes()[:-100])
+    else:
+        save_file(weights | ({name: torch.ones(3)} if damage == "shape" else {}), path)
+    with pytest.raises(InputError, match=message):
+        make_step(str(copied))
+
+
+def test_the_check_on_loading_catches_a_fast_path_that_is_not_the_model(tiny_model):
+    network = make_step(tiny_model("flan-t5")).network
+    check_fast_path(network, CORPUS)
+    for block in network.decoder.blocks:
+        block.gate, block.up = block.up, block.gate
+    with pytest.raises(SnugtuneError, match="path=stock"):
+        check_fast_path(network, CORPUS)
+
+
+def test_frequencies_that_depend_on_the_batch_take_the_stock_path(tiny_model):
+    config = transformers.AutoConfig.from_pretrained(tiny_model("phi3"))
+    assert why_no_fast_path(config, 1024) is None
+    assert "past 1024 tokens" in why_no_fast_path(config, 1025)
