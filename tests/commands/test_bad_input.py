@@ -187,6 +187,13 @@ def test_flags_override_a_job_file_whose_paths_are_its_own(tmp_path):
     assert request.machine.set == {"dtype": "fp32", "loss_chunk": 4}
 
 
+def test_a_flag_drops_the_job_files_settings_that_it_supersedes(tmp_path):
+    (tmp_path / "job.yaml").write_text("model: m\nmax_steps: 9\nrank: 4\neval_data: held.jsonl")
+    job = Request.of(tmp_path / "job.yaml", {"epochs": 2, "method": "full", "eval": False}).job
+    assert (job.max_steps, job.rank, job.eval_data) == (None, None, None)
+    assert Request.of(tmp_path / "job.yaml", {"method": "lora"}).job.rank == 4
+
+
 @given(st.integers(1, 10**6), st.sampled_from([("GB", 10**9), ("gib", 2**30), (" MiB", 2**20), ("B", 1)]))
 def test_sizes(number, unit):
     assert parse_size(f"{number}{unit[0]}") == number * unit[1]

@@ -21,7 +21,7 @@ def copied(tiny_model, tmp_path):
     return shutil.copytree(tiny_model("flan-t5"), tmp_path / "model")
 
 
-@pytest.mark.parametrize("form", ["shards", "pickle", "config of transformers 4"])
+@pytest.mark.parametrize("form", ["shards", "pickle", "old pickle", "config of transformers 4"])
 @pytest.mark.parametrize("setup", [Setup(), Setup(streamed_layers=3, stream_from="disk")])
 def test_every_form_of_checkpoint_gives_the_same_model(tiny_model, copied, form, setup):
     weights = copied / "model.safetensors"
@@ -30,8 +30,12 @@ def test_every_form_of_checkpoint_gives_the_same_model(tiny_model, copied, form,
         transformers.AutoModelForSeq2SeqLM.from_pretrained(tiny_model("flan-t5")).save_pretrained(
             copied, max_shard_size="50KB"
         )
-    elif form == "pickle":
-        torch.save(load_file(weights), copied / "pytorch_model.bin")
+    elif "pickle" in form:
+        tensors = {
+            name: each.t().contiguous().t() if ".q." in name else each.clone()
+            for name, each in load_file(weights).items()
+        }
+        torch.save(tensors, copied / "pytorch_model.bin", _use_new_zipfile_serialization=form == "pickle")
         weights.unlink()
     else:
         config = json.loads((copied / "config.json").read_text())
@@ -41,13 +45,16 @@ def test_every_form_of_checkpoint_gives_the_same_model(tiny_model, copied, form,
     assert_same(*(loss_and_gradients(step, CORPUS) for step in steps), tolerance=1e-6)
 
 
-def test_a_pickle_that_would_run_code_is_refused(copied, tmp_path):
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_pickle_that_would_run_code_is_refused(copied, tmp_path, is_zip):
     class Touches:
         def __reduce__(self):
             return pathlib.Path.touch, (tmp_path / "ran",)
 
     (copied / "model.safetensors").unlink()
-    torch.save({"shared.weight": Touches()}, copied / "pytorch_model.bin")
+    torch.save(
+        {"shared.weight": Touches()}, copied / "pytorch_model.bin", _use_new_zipfile_serialization=is_zip
+    )
     with pytest.raises(InputError, match="never unpickled"):
         make_step(str(copied))
     assert not (tmp_path / "ran").exists()

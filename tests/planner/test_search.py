@@ -158,7 +158,7 @@ def test_when_nothing_fits_the_remedies_do(command, shaped):
         "--gpu",
         "T4",
         "--memory",
-        "3GiB",
+        "2GiB",
         "--max-length",
         4096,
         "--quantize",

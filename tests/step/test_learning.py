@@ -122,7 +122,7 @@ def test_dropout_drops_its_share_keeps_the_mean_and_never_repeats_a_mask(dtype, 
     pool.draw(1)
     dropped = [(mask == 0).float() for mask in (*masks, first.mask(shape))]
     assert dropped[0].mean() == pytest.approx(0.1, abs=0.005)
-    assert masks[0].float().mean() == pytest.approx(1, abs=0.005)
+    assert masks[0].double().mean() == pytest.approx(1, abs=0.005)
     for other in (*dropped[1:], dropped[0].roll(1, -2), dropped[0].roll(1, -1)):
         assert (dropped[0] * other).mean() == pytest.approx(0.01, abs=0.002)
     assert first.eval().mask(shape) is None

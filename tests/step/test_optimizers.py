@@ -58,7 +58,7 @@ def test_galore_is_adam_on_the_gradients_leading_directions(shape):
         small.grad = basis.t() @ wide_grad
         adam.step()
     torch.testing.assert_close(weight if shape[0] < shape[1] else weight.t(), 0.25 * basis @ small.data)
-    assert state["inner"]["mean"].shape == (2, 10)
+    assert state["inner"]["exp_avg"].shape == (2, 10)
 
 
 def test_stochastic_rounding_keeps_updates_that_nearest_rounding_loses():
@@ -92,7 +92,7 @@ def test_pure_bf16_moves_as_far_as_fp32_even_in_pieces(tiny_model, monkeypatch):
             trained_weights(tiny_model("t5"), setup, steps, method="full")["shared.weight"]
             for steps in (0, 3)
         )
-        moves.append((end - start).float().flatten())
+        moves.append((end - start).detach().float().flatten())
     assert moves[1] @ moves[0] / (moves[0] @ moves[0]) == pytest.approx(1, abs=0.1)
 
 

@@ -23,6 +23,7 @@ from snugtune.ops.loss import NewRows
 from snugtune.ops.matmul import Matmul
 from snugtune.ops.offload import CheckpointOffload
 from snugtune.ops.recompute import Layer
+from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 from snugtune.spec.setup import Setup
 
@@ -119,9 +120,10 @@ def _stock_network(
             source.name,
             config=copy.deepcopy(source.config),
             dtype=TORCH_DTYPES[setup.storage],
+            device_map=device.torch,
             trust_remote_code=False,
         )
-        model.requires_grad_(False).to(device.torch)
+        model.requires_grad_(False)
     else:
         model = _skeleton(source, device, loader)
         originals = linear_layers(model) if setup.quantize != "none" else {}
@@ -146,9 +148,12 @@ def _stock_network(
         matmul.dtype,
     )
     if job.method == "lora":
-        peft.inject_adapter_in_model(
-            peft.LoraConfig(**lora_settings(model, job)), model, low_cpu_mem_usage=True
-        )
+        settings = peft.LoraConfig(**lora_settings(model, job))
+        try:
+            peft.inject_adapter_in_model(settings, model, low_cpu_mem_usage=True)
+        except ValueError as error:
+            fix = f"Give --targets with fewer of: {', '.join(job.targets or ())}"
+            raise InputError(f"PEFT cannot adapt this model so: {error}", fix) from error
         for name, module in model.named_modules():
             if hasattr(module, "lora_A"):
                 down, up = module.lora_A["default"], module.lora_B["default"]

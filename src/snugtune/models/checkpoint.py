@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from snugtune.models.hub import fetch
+from snugtune.models.old_pickle import places_in
 from snugtune.spec.errors import InputError
 
 # Casting goes through a buffer of this size, so loading peaks no higher than the loaded model.
@@ -33,8 +34,10 @@ class Entry:
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
-    # Of the tensor's bytes in a safetensors file; None in a pickled one.
+    # Of the tensor's bytes in the file; None in torch's zip format, which is mapped.
     offset: int | None
+    # Where the numbers do not lie row by row.
+    stride: tuple[int, ...] | None = None
 
 
 class Checkpoint:
@@ -68,7 +71,12 @@ class Checkpoint:
         """Fill a contiguous tensor of any dtype, on any device."""
         if entry.offset is None:
             # Opened anew each time, so that the pages of the mapping are given back.
-            target.copy_(_load_pickle(entry.file)[entry.name].reshape(target.shape))
+            target.copy_(_map_zip(entry.file)[entry.name].reshape(target.shape))
+            return
+        if entry.stride is not None:
+            span = 1 + sum((size - 1) * step for size, step in zip(entry.shape, entry.stride, strict=True))
+            flat = self.read(replace(entry, shape=(span,), stride=None))
+            target.copy_(flat.as_strided(entry.shape, entry.stride).reshape(target.shape))
             return
         is_direct = target.dtype == entry.dtype and target.device.type == "cpu"
         piece_size = READ_PIECE_BYTES // entry.dtype.itemsize
@@ -140,17 +148,25 @@ def _list_safetensors(file: Path) -> dict[str, Entry]:
 
 
 def _list_pickle(file: Path) -> dict[str, Entry]:
-    tensors = {name: value for name, value in _load_pickle(file).items() if isinstance(value, Tensor)}
-    return {name: Entry(file, name, tuple(value.shape), value.dtype, None) for name, value in tensors.items()}
-
-
-def _load_pickle(file: Path) -> dict[str, Tensor]:
     try:
         with file.open("rb") as stream:
             is_zip = stream.read(2) == b"PK"
-        return dict(torch.load(file, map_location="cpu", weights_only=True, mmap=is_zip))
+        if is_zip:
+            tensors = {name: value for name, value in _map_zip(file).items() if isinstance(value, Tensor)}
+            return {
+                name: Entry(file, name, tuple(each.shape), each.dtype, None) for name, each in tensors.items()
+            }
+        entries = {}
+        for name, (shape, stride, dtype, offset) in places_in(file).items():
+            is_plain = torch.empty_strided(shape, stride, device="meta").is_contiguous()
+            entries[name] = Entry(file, name, shape, dtype, offset, None if is_plain else stride)
+        return entries
     except Exception as error:
         raise InputError(
             f"{file} is damaged, or holds more than tensors, and such a file is never unpickled.",
             "Use the model's safetensors version.",
         ) from error
+
+
+def _map_zip(file: Path) -> dict[str, Tensor]:
+    return dict(torch.load(file, map_location="cpu", weights_only=True, mmap=True))

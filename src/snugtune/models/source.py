@@ -130,7 +130,8 @@ class ModelSource:
     def with_depth(self, depth: int) -> "ModelSource":
         """The same model with this many layers in each stack, which is quicker to trace."""
         config = copy.deepcopy(self.config)
-        if types := getattr(config, "layer_types", None):
+        # Some configs work their layer types out from the depth.
+        if types := vars(config).get("layer_types"):
             kinds = list(dict.fromkeys(types))
             config.layer_types = [kinds[index % len(kinds)] for index in range(depth)]
         for key in _DEPTH_KEYS:

@@ -74,6 +74,8 @@ class CudaDevice(Device):
         self._copies.wait_stream(torch.cuda.current_stream(self.torch))
         with torch.cuda.stream(self._copies):
             target.copy_(source, non_blocking=True)
+        # If the step fails before the wait, the allocator must not hand this memory out too early.
+        (target if target.is_cuda else source).record_stream(self._copies)
         done = self._copies.record_event()
         return lambda: torch.cuda.current_stream(self.torch).wait_event(done)
 

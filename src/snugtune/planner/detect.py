@@ -1,5 +1,6 @@
 """The device at hand, and how much of it is free."""
 
+import os
 import shutil
 
 import torch
@@ -12,6 +13,8 @@ from snugtune.spec.machine import Machine
 from snugtune.spec.units import format_size
 
 _INSTALL = "pip install --force-reinstall {} --index-url https://download.pytorch.org/whl/{}"
+# Calibrating a card takes about this much of it.
+_LEAST_USEFUL_BYTES = 600 * 2**20
 
 
 def detect(machine: Machine) -> Hardware:
@@ -29,8 +32,9 @@ def detect(machine: Machine) -> Hardware:
         found = _cuda(cpu)
     elif torch.backends.mps.is_available():
         found = _mps(cpu)
-    elif torch.version.cuda is None and shutil.which("nvidia-smi"):
-        message = "An NVIDIA driver is installed, but this build of torch has no CUDA, so the CPU is used."
+    elif shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+        cause = "has no CUDA" if torch.version.cuda is None else f"needs one for CUDA {torch.version.cuda}"
+        message = f"An NVIDIA driver is installed, but this build of torch {cause}, so the CPU is used."
         found = _noting(cpu, "torch-lacks-cuda", message, f"Run: {_INSTALL.format('torch', 'cu126')}")
     else:
         found = cpu
@@ -67,7 +71,10 @@ def _cuda(cpu: Hardware) -> Hardware:
             f"This build of torch has no code for the {torch.cuda.get_device_name(0)}, so the CPU is used."
         )
         return _noting(cpu, "torch-lacks-card", message, f"Run: {command}")
-    free = {index: torch.cuda.mem_get_info(index)[0] + torch.cuda.memory_reserved(index) for index in usable}
+    free = {index: size for index in usable if (size := _free_bytes(index)) > _LEAST_USEFUL_BYTES}
+    if not (usable := list(free)):
+        message = "Every GPU is full or locked by another program, so the CPU is used."
+        return _noting(cpu, "gpu-busy", message, "`nvidia-smi` lists the programs that hold them.")
     best = max(usable, key=free.__getitem__)
     major, minor = torch.cuda.get_device_capability(best)
     changes = {
@@ -80,6 +87,14 @@ def _cuda(cpu: Hardware) -> Hardware:
         "memory_bytes": free[best] + CUDA_CONTEXT_AT_START,
     }
     return cpu.model_copy(update=changes)
+
+
+def _free_bytes(index: int) -> int:
+    try:
+        return torch.cuda.mem_get_info(index)[0] + torch.cuda.memory_reserved(index)
+    except RuntimeError:
+        # Asking needs a context, which a full or exclusive card refuses.
+        return 0
 
 
 def _mps(cpu: Hardware) -> Hardware:

@@ -146,6 +146,9 @@ def _loading_bytes(figures: Figures, setup: Setup, problem: Problem) -> int:
     if problem.source.config.model_type not in FAMILIES:
         # transformers maps the files into memory while it reads them.
         return round(figures["weight numbers"] * saved_bytes)
+    if setup.streamed_layers and setup.stream_from == "disk" and not problem.is_cpu:
+        # Two pinned buffers of a layer each, which the allocator may round up to twice that.
+        return round(4 * figures["layer numbers"] * saved_bytes)
     if setup.quantize != "none":
         return round(figures["largest weight numbers"] * (saved_bytes + 2)) + 32 * QUANTIZE_PIECE
     return 2 * READ_PIECE_BYTES

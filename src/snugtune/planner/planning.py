@@ -33,13 +33,7 @@ def plan_longest(problem: Problem) -> Plan:
     length = longest_fitting(problem, ceiling, stretch=True)
     if length is None:
         return make_plan(at_length(problem, min(16, ceiling), stretch=True))
-    # That search was rough, and the full trace has the last word.
-    while True:
-        search = Search(at_length(problem, length, stretch=True))
-        leanest = search.pricer.exact(search.leanest().setup)
-        if leanest.fits or length <= 16:
-            break
-        length = int(length * 0.99 * min(0.98, problem.hardware.memory_bytes / leanest.peak_bytes))
+    search = Search(at_length(problem, length, stretch=True))
     chosen = search.best()
     plan = _plan(chosen, search)
     if length == ceiling and not problem.source.facts.positions_are_learned:

@@ -44,7 +44,14 @@ class Pricer:
         return self._estimate(self._interpolated(setup, quick=True), setup)
 
     def exact(self, setup: Setup) -> Estimate:
-        if self._can_extrapolate and self.rough(setup).figures["operations"] > _MOST_OPERATIONS[setup.path]:
+        # An encoder's and a decoder's layers differ, so extrapolating is exact only if they are as many,
+        # and are treated alike.
+        config = self.problem.source.config
+        is_lopsided = self.problem.source.is_seq2seq and (
+            0 < setup.checkpointed_layers < self.layers or 2 * config.num_hidden_layers != self.layers
+        )
+        most = _MOST_OPERATIONS[setup.path] * (4 if is_lopsided else 1)
+        if self._can_extrapolate and self.rough(setup).figures["operations"] > most:
             figures = self._interpolated(setup, quick=False)
         else:
             figures = self._traced(self.problem.source, setup, quick=False)

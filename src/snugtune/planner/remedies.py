@@ -37,8 +37,22 @@ def length_ceiling(problem: Problem) -> int:
 
 
 def longest_fitting(problem: Problem, ceiling: int, stretch: bool) -> int | None:
-    """To within 3%, by rough estimates. With `stretch`, every example is taken to be that long."""
+    """To within 3%. With `stretch`, every example is taken to be that long."""
+    length = _roughly_longest(problem, ceiling, stretch)
+    while length and not (leanest := _checked_leanest(at_length(problem, length, stretch))).fits:
+        length = int(length * 0.99 * min(0.98, problem.hardware.memory_bytes / leanest.peak_bytes))
+        length = length if length >= _SHORTEST else None
+    return length
 
+
+def _checked_leanest(problem: Problem) -> Estimate:
+    """The search is rough, and a trace of every layer has the last word."""
+    search = Search(problem)
+    rough = search.leanest()
+    return search.pricer.exact(rough.setup) if rough.fits else rough
+
+
+def _roughly_longest(problem: Problem, ceiling: int, stretch: bool) -> int | None:
     def excess(length: int) -> int:
         return Search(at_length(problem, length, stretch)).leanest().excess
 
@@ -68,22 +82,23 @@ def remedies(problem: Problem, nearest: Estimate) -> list[Remedy]:
     found = []
     for change, changed in _changes(problem):
         try:
-            leanest = Search(changed).leanest()
+            leanest = _checked_leanest(changed)
         except InputError:
             continue
         if leanest.fits:
             found.append(Remedy(change=change, peak_bytes=leanest.peak_bytes))
-    hardware = problem.hardware
+    hardware, limits = problem.hardware, []
     if nearest.peak_bytes > hardware.memory_bytes:
-        # With room for the interpreter's size to differ a little from one command to the next.
-        needed = math.ceil(nearest.peak_bytes / 2**30 * 10 + 0.2) / 10
-        found.append(
-            Remedy(change=f"--memory {needed}GiB, where that much is free", peak_bytes=nearest.peak_bytes)
-        )
-    elif hardware.ram_bytes:
-        change = f"--ram {math.ceil(nearest.host_ram_bytes / 2**30)}GiB, where that much is free"
-        found.append(Remedy(change=change, peak_bytes=nearest.peak_bytes))
+        limits.append(f"--memory {_with_room(nearest.peak_bytes)}")
+    if nearest.host_ram_bytes > (hardware.ram_bytes or math.inf):
+        limits.append(f"--ram {_with_room(nearest.host_ram_bytes)}")
+    found.append(Remedy(change=f"{' '.join(limits)}, where that much is free", peak_bytes=nearest.peak_bytes))
     return found
+
+
+def _with_room(size: int) -> str:
+    """The interpreter's size differs a little from one command to the next."""
+    return f"{math.ceil(size / 2**30 * 10 + 0.2) / 10}GiB"
 
 
 def _changes(problem: Problem) -> Iterator[tuple[str, Problem]]:

@@ -127,18 +127,24 @@ def record(step: Step, sample: Sample) -> Trace:
 def _counts(step: Step) -> dict[str, int]:
     network = step.network
     linears = [module for module in network.modules() if isinstance(module, Linear)]
-    elsewhere = sum(each.in_features * each.out_features for each in linears if each.weight is None)
-    weights = elsewhere + sum(each.numel() for each in network.parameters())
+    weights = _numbers(network)
     trained = sum(each.numel() for each in step.optimizer.parameters)
     head = network.model.get_output_embeddings().weight.numel() if network.kit.new_rows else 0
     return {
         "weight numbers": weights,
+        "layer numbers": max(map(_numbers, network.layers()), default=0),
         "trained numbers": trained,
         "saved numbers": head + (trained if network.kit.job.method == "lora" else weights),
         "largest weight numbers": max((each.in_features * each.out_features for each in linears), default=0),
         # What generation keeps for each token of a prompt or an answer.
         "cache numbers": len(network.layers()) * _key_and_value_width(network.model.config),
     }
+
+
+def _numbers(module: torch.nn.Module) -> int:
+    elsewhere = [each for each in module.modules() if isinstance(each, Linear) and each.weight is None]
+    plain = sum(each.numel() for each in module.parameters())
+    return plain + sum(each.in_features * each.out_features for each in elsewhere)
 
 
 def _key_and_value_width(config: Any) -> int:

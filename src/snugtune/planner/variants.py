@@ -13,7 +13,6 @@ from snugtune.spec.setup import DTYPE_BYTES, Dtype, Setup
 # How far each choice departs from exact training. Only the order of the sums matters.
 _DEPARTURE = {"int8": 2, "nf4": 4, "adamw8bit": 6, "adafactor": 12}
 _NARROWER, _UPDATE_IN_BACKWARD = 1, 3
-_KERNELS = {"fast": ("flash", "efficient", "cpu", "math"), "stock": ("sdpa",)}
 
 
 class Variant(NamedTuple):
@@ -117,7 +116,9 @@ def _first_valid(
             "autocast": path == "stock" and fields["dtype"] not in ("fp32", fields.get("storage")),
             "checkpointed_layers": problem.source.layer_count if pins.get("offload_checkpoints") else 0,
         }
-        for kernel in [pins["attention"]] if "attention" in pins else _KERNELS[path]:
+        for kernel in (
+            [pins["attention"]] if "attention" in pins else _kernels(path, fields["dtype"], problem)
+        ):
             setup = Setup.model_validate(automatic | pins | fields | {"attention": kernel})
             if (reason := why_not(setup, problem)) is None:
                 return setup, reasons
@@ -131,6 +132,19 @@ def _first_valid(
         if path == "fast" and problem.has_fast_path and not stock_pins:
             break
     return None, reasons
+
+
+def _kernels(path: str, dtype: Dtype, problem: Problem) -> tuple[str, ...]:
+    if path == "fast":
+        return "flash", "efficient", "cpu", "math"
+    config, capability = problem.source.config.get_text_config(), problem.hardware.capability
+    is_grouped = getattr(config, "num_key_value_heads", None) not in (
+        None,
+        getattr(config, "num_attention_heads", 0),
+    )
+    # Without flash, SDPA takes grouped queries to a quadratic kernel that a trace would not see.
+    lacks_flash = capability is not None and (capability < 8 or dtype == "fp32")
+    return ("eager",) if is_grouped and lacks_flash else ("sdpa",)
 
 
 def _likeliest_reason(refused: list[Rejected]) -> str:

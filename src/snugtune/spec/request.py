@@ -18,6 +18,13 @@ FORMAT_VERSION = 1
 _MAX_FILE_BYTES, _MAX_DEPTH = 2**18, 4
 _PATH_KEYS = ("model", "data", "tokenizer", "eval_data")
 _KEYS = [*Job.model_fields, *Machine.model_fields, "out"]
+# A flag that changes one of these also drops the job file's settings that only suited the old value.
+_SUPERSEDES = {
+    "epochs": ("max_steps",),
+    "method": ("rank", "alpha", "targets", "lora_dropout", "freeze_embeddings"),
+    "eval_data": ("eval",),
+    "eval": ("eval_data",),
+}
 
 SpecType = TypeVar("SpecType", bound=Spec)
 
@@ -38,6 +45,9 @@ class Request:
         is_file = model.lower().endswith((".yaml", ".yml")) and not Path(model).is_dir()
         saved = _read(Path(model)) if is_file else {"model": model}
         earlier = saved.pop("setup", None)
+        usual = {name: field.default for name, field in Job.model_fields.items()} | saved
+        for key in (key for key in _SUPERSEDES if key in given and given[key] != usual[key]):
+            saved = {name: value for name, value in saved.items() if name not in _SUPERSEDES[key]}
         settings = {key: value for key, value in (saved | given).items() if value is not None}
         if isinstance(saved.get("set"), dict) and isinstance(given.get("set"), dict):
             settings["set"] = saved["set"] | given["set"]

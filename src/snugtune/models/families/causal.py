@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from snugtune.data.packing import Batch
@@ -34,6 +35,18 @@ class CausalLayer(Layer):
         return context.patterns[self.window].attend(q_THD, k_THD, v_THD, self.scoring).flatten(1)
 
 
+class ScaledEmbedding(nn.Module):
+    """Gemma's. Its own would round the product to the dtype that the weights are stored in."""
+
+    def __init__(self, source: Any, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.source, self.dtype = source, dtype
+
+    def forward(self, ids_T: Tensor) -> Tensor:
+        rows_TD = nn.functional.embedding(ids_T, self.source.weight, self.source.padding_idx)
+        return rows_TD.to(self.dtype) * self.source.scalar_embed_scale
+
+
 class CausalNetwork(Network):
     def __init__(
         self,
@@ -52,6 +65,8 @@ class CausalNetwork(Network):
             position_table,
             rotary,
         )
+        if hasattr(self.embedding, "scalar_embed_scale"):
+            self.embedding = ScaledEmbedding(self.embedding, kit.residual_dtype)
         self.dropout = kit.residual_dropout(dropout)
         self.blocks = nn.ModuleList(blocks)
         self.norm = norm
