@@ -12,7 +12,7 @@ test: .venv/.installed-for-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest --quiet --numprocesses 2
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -13,7 +13,8 @@ from snugtune.models.targets import resolve_targets
 from snugtune.ops.device import Device
 from snugtune.spec.job import Job
 from snugtune.spec.setup import Setup
-from snugtune.step.step import Step
+from snugtune.step.engines.engine import Engine
+from snugtune.step.engines.group import Group
 
 VOCAB = 320
 _IDS = {"vocab_size": VOCAB, "pad_token_id": 0, "eos_token_id": 1}
@@ -168,7 +169,7 @@ def make_step(folder, setup=None, device="cpu", new_token_ids=(), **settings):
     with torch.no_grad():
         for _, (_, up) in sorted(network.adapters().items()):
             up.copy_(torch.randn(up.shape, generator=generator) * 0.05)
-    return Step(network)
+    return Engine(network, Group())
 
 
 def loss_and_gradients(step, corpus, loss_scale=1.0):

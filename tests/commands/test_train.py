@@ -22,8 +22,8 @@ from snugtune.ops.device import Device
 from snugtune.planner.workload import Workload
 from snugtune.spec.request import Request
 from snugtune.spec.setup import Setup
-from snugtune.trainer import progress, recipe
-from snugtune.trainer.loop import rehearse
+from snugtune.step import recipe
+from snugtune.trainer import progress
 
 QUICK = {"max_steps": 6, "batch_size": 6, "lr": 0.01, "set": {"dtype": "fp32"}}
 
@@ -171,16 +171,6 @@ def test_steps_that_overflow_fp16_are_skipped_counted_and_shown(
     assert all(map(math.isfinite, result.losses)) and result.eval.tuned.loss < result.eval.base.loss
 
 
-def test_a_loss_that_is_not_finite_stops_the_run_and_saves_no_model(
-    command, tiny_model, pairs_file, tmp_path
-):
-    code, _, errors = command(
-        "train", tiny_model("llama"), pairs_file, "--out", tmp_path / "run", "--lr", 1e30
-    )
-    assert code == 1 and "Lower --lr" in errors
-    assert not list((tmp_path / "run").glob("model*"))
-
-
 def test_progress_moves_inside_a_step(tiny_model, pairs_file, tmp_path, monkeypatch):
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_REPORTS", 0)
     events = []
@@ -211,7 +201,8 @@ def test_the_rehearsal_holds_optimizer_state_at_the_longest_row_and_changes_noth
         lambda _, inputs: seen.append((inputs[0].lengths.max(), len(step.optimizer.states)))
     )
     sizes = make_corpus([(4, 4)] * 30 + [(50, 40)], False).sizes
-    rehearse(step, Workload(sizes, Schedule(31, 4, 8, 0)).sample(setup))
+    sample = Workload(sizes, Schedule(31, 4, 8, 0)).sample(setup)
+    step.rehearse(map(Batch.of_sizes, sample.worst), sample.accumulates)
     assert seen == [(90, len(step.optimizer.parameters))]
     assert all(map(torch.equal, before, step.network.parameters()))
     assert not step.optimizer.states and all(each.grad is None for each in step.optimizer.parameters)

@@ -11,8 +11,8 @@ from snugtune.spec.job import Job
 from snugtune.spec.setup import Setup
 from snugtune.step import optimizer
 from snugtune.step.galore import Galore
+from snugtune.step.recipe import clipping_factor, learning_rate
 from snugtune.step.rules import AdamW, rule_named
-from snugtune.trainer.recipe import clipping_factor, learning_rate
 
 REFERENCES = {
     "adamw": torch.optim.AdamW,

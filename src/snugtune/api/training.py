@@ -1,23 +1,34 @@
 """Training."""
 
+import json
 import shutil
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from snugtune.api.inputs import Name, open_model, rows_as_files
-from snugtune.data.prepare import prepare
+from snugtune.data.prepare import Prepared, prepare
 from snugtune.models.hub import quiet_libraries
 from snugtune.planner.explain import why_nothing_fits
-from snugtune.planner.planning import make_plan, plan_blind
+from snugtune.planner.planning import learning_alike, make_plan, plan_blind
 from snugtune.planner.pricing import UntraceableError
+from snugtune.planner.problem import Problem
 from snugtune.planner.recorder import forget_operations
 from snugtune.planner.stating import state_problems
 from snugtune.spec.errors import DoesNotFitError, InputError
+from snugtune.spec.findings import Finding
+from snugtune.spec.plan import Plan
 from snugtune.spec.request import Request, job_file_text
-from snugtune.spec.results import Event, TrainResult
+from snugtune.spec.results import Evaluation, Event, TrainResult
+from snugtune.spec.setup import Setup
+from snugtune.spec.torchrun import torchrun_place
+from snugtune.step.engines.zero_config import zero_config
+from snugtune.trainer.checkpoints import Checkpoints
 from snugtune.trainer.folder import RunFolder
 from snugtune.trainer.reporter import Reporter
+from snugtune.trainer.resuming import require_same_run, stamp_of
 from snugtune.trainer.run import run
+from snugtune.trainer.state import Order, RunState
 
 
 def train(
@@ -27,6 +38,7 @@ def train(
 
     `model` is a hub name, a folder or a job file. `data` and `eval_data` are each a path, a hub name, a list
     of dicts, a DataFrame or a `Dataset`. Nothing is printed: `on_event` hears of progress and findings.
+    Under torchrun every rank makes the same call, and only the first one's result has an evaluation.
     """
     with quiet_libraries(), rows_as_files({"data": data, **options}) as (options, given_files):
         request = Request.of(model, options)
@@ -34,37 +46,101 @@ def train(
             raise InputError(
                 "--gpu names another machine, which can be planned for but not trained on.", "Leave it out."
             )
-        folder = RunFolder(request.out, request.job.model)
-        emit = Reporter(folder, on_event)
-        job, source = open_model(request.job)
-        emit("stage", stage="Reading the data")
-        prepared = prepare(job, source.facts)
-        emit("stage", stage=f"Planning for {len(prepared.train):,} examples: {prepared.report.shape}")
-        (problem,) = state_problems(job, request.machine, source, prepared)
-        try:
-            chosen = make_plan(problem, request.earlier_setup)
-        except UntraceableError as error:
-            if problem.has_fast_path:
-                raise
-            chosen = plan_blind(problem, error.message)
-        forget_operations()
-        emit("plan", plan=chosen)
-        for finding in (*prepared.report.findings, *chosen.findings):
-            emit("finding", finding=finding)
-        if not chosen.fits:
-            raise DoesNotFitError(*why_nothing_fits(chosen))
+        if (place := torchrun_place()) and place.rank:
+            from snugtune.trainer.ranks.serving import follow
 
-        def start() -> None:
-            # Rows given in memory are kept with the run, so that its job file can reproduce it.
-            kept = {
-                key: folder.path.absolute() / "given-data" / path.name for key, path in given_files.items()
-            }
-            resolved = problem.job.model_copy(update={key: str(path) for key, path in kept.items()})
-            folder.open(
-                job_file_text(resolved, request.machine, chosen.setup), chosen.model_dump_json(indent=2)
-            )
-            for key, path in kept.items():
-                path.parent.mkdir(exist_ok=True)
-                shutil.copyfile(given_files[key], path)
+            order, state = follow(place, {key: str(path) for key, path in given_files.items()})
+            return _result(order.out, order.plan, state, None, [])
+        folder = RunFolder(request.out, request.job.model, request.saving.resume)
+        with folder.claimed():
+            emit = Reporter(folder, on_event)
+            return _train_in(folder, request, given_files, emit)
 
-        return run(problem, chosen, prepared, folder, start, emit)
+
+def _train_in(
+    folder: RunFolder, request: Request, given_files: dict[str, Path], emit: Reporter
+) -> TrainResult:
+    job, source = open_model(request.job)
+    emit("stage", stage="Reading the data")
+    data = prepare(job, source.facts)
+    (problem,) = state_problems(job, request.machine, source, data)
+    stamp, checkpoints = stamp_of(data), Checkpoints(folder.path)
+    start_from, state, earlier_setup = None, None, request.earlier_setup
+    if folder.holds_run:
+        earlier = Request.of(folder.path / "job.yaml", {})
+        state = checkpoints.finished() if (folder.path / "model").exists() else None
+        start_from = None if state else checkpoints.latest(lambda finding: emit("finding", finding=finding))
+        so_far = checkpoints.state(start_from) if start_from else state
+        require_same_run(earlier, so_far and so_far.data, problem.job, stamp)
+        if (folder.path / "summary.json").exists():
+            return TrainResult.model_validate_json((folder.path / "summary.json").read_bytes())
+        emit("stage", stage=f"Going on from step {so_far.steps if so_far else 0}")
+        if so_far and (earlier_setup := earlier.earlier_setup):
+            problem = learning_alike(problem, earlier_setup)
+    plan = _announced_plan(problem, data, earlier_setup, emit)
+
+    def open_folder(plan: Plan) -> None:
+        # Rows given in memory are kept with the run, so that its job file can reproduce it.
+        kept = {key: folder.path.absolute() / "given-data" / path.name for key, path in given_files.items()}
+        resolved = problem.job.model_copy(update={key: str(path) for key, path in kept.items()})
+        files = {
+            "job.yaml": job_file_text(resolved, request.machine, request.saving, plan.setup),
+            "plan.json": plan.model_dump_json(indent=2),
+        }
+        if plan.setup.engine == "deepspeed":
+            files["deepspeed.json"] = json.dumps(zero_config(problem.job, plan.setup), indent=2)
+        folder.open(files)
+        for key, path in kept.items():
+            path.parent.mkdir(exist_ok=True)
+            shutil.copyfile(given_files[key], path)
+
+    if state is None:
+        order = Order(
+            job=problem.job,
+            plan=plan,
+            saving=request.saving,
+            out=str(folder.path),
+            data=stamp,
+            start_from=start_from,
+        )
+        plan, state = run(order, problem, data, open_folder, emit)
+    else:
+        open_folder(plan)
+    result = _result(str(folder.path), plan, state, None, emit.findings)
+    folder.write("summary.json", result.model_dump_json(indent=2))
+    emit("end")
+    return result
+
+
+def _announced_plan(problem: Problem, data: Prepared, earlier_setup: Setup | None, emit: Reporter) -> Plan:
+    emit("stage", stage=f"Planning for {len(data.train):,} examples: {data.report.shape}")
+    try:
+        plan = make_plan(problem, earlier_setup)
+    except UntraceableError as error:
+        if problem.has_fast_path:
+            raise
+        plan = plan_blind(problem, error.message)
+    forget_operations()
+    emit("plan", plan=plan)
+    for finding in (*data.report.findings, *plan.findings):
+        emit("finding", finding=finding)
+    if not plan.fits:
+        raise DoesNotFitError(*why_nothing_fits(plan))
+    return plan
+
+
+def _result(
+    out: str, plan: Plan, state: RunState, evaluation: Evaluation | None, findings: list[Finding]
+) -> TrainResult:
+    return TrainResult(
+        out=out,
+        steps=state.steps,
+        tokens=state.tokens,
+        train_seconds=state.seconds,
+        losses=tuple(state.losses),
+        skipped_steps=state.skipped_steps,
+        peak_bytes=state.peak_bytes,
+        plan=plan,
+        eval=evaluation,
+        findings=tuple(findings),
+    )

@@ -54,6 +54,15 @@ LEARNING = [
     Flag("label_smoothing", float, "Default: 0."),
     Flag("dropout", float, "The model's own dropout. Default: as in its config."),
     Flag("lora_dropout", float, "Default: 0."),
+    Flag("eval_every", int, "Steps between held-out losses. Default: five in a run, on a sample.", "STEPS"),
+    Flag("keep_best", bool, "Save the model of the best held-out loss, if the last is worse. Default: yes."),
+    Flag("patience", int, "Stop after this many held-out losses that are no better than the best."),
+]
+SAVING = [
+    Flag("save_every", int, "Write a checkpoint after this many steps.", "STEPS"),
+    Flag("save_minutes", float, "Write a checkpoint after this long. Default: 10."),
+    Flag("keep_checkpoints", int, "How many of the latest to keep. Default: 3."),
+    Flag("resume", bool, "Go on with the run in --out, or in the run folder given as MODEL."),
 ]
 INEXACT = [
     Flag(
@@ -62,9 +71,15 @@ INEXACT = [
     Flag("optimizer", str, "auto takes AdamW by the same rule.", "auto|adamw|adamw8bit|adafactor"),
 ]
 MACHINE = [
-    Flag("memory", str, "Most that the device may hold, such as 7GiB. On a CPU, resident memory.", "SIZE"),
+    Flag(
+        "memory",
+        str,
+        "Most that a device may hold, such as 7GiB, or 18GB,22GB. On a CPU, resident memory.",
+        "SIZE",
+    ),
     Flag("ram", str, "Most host RAM, such as 64GB.", "SIZE"),
-    Flag("engine", str, "Default: auto.", "auto|local"),
+    Flag("processes", int, "How many devices to train on. Default: the GPUs that help, or one CPU process."),
+    Flag("engine", str, "Default: auto.", "auto|local|ddp|fsdp|deepspeed"),
     Flag("set", list[str], "Pin one field of the setup, such as dtype=fp32. May be repeated.", "KEY=VALUE"),
 ]
 OTHER_MACHINE = [

@@ -17,6 +17,7 @@ _PARTS = {
     "optimizer": ("O", "yellow"),
     "activations": ("X", "green"),
     "loss": ("L", "red"),
+    "engine": ("E", "bright_blue"),
 }
 _MODELLED = ("m", "bright_black")
 
@@ -69,6 +70,7 @@ def show_plan(console: Console, plan: Plan) -> None:
 def setup_summary(plan: Plan) -> str:
     setup = plan.setup
     words = [
+        setup.engine != "local" and setup.arrangement,
         setup.dtype,
         setup.path == "stock" and "stock path",
         setup.quantize != "none" and setup.quantize,
@@ -84,6 +86,8 @@ def _show_reasons(console: Console, plan: Plan) -> None:
     console.print(Text("Why" if plan.fits else "The leanest setup", "bold"))
     for reason in plan.reasons:
         console.print(plain(f"  {reason}"))
+    if plan.scaling:
+        console.print(_scaling(plan), soft_wrap=False)
     if plan.rejected and plan.fits:
         console.print(Text("Rejected", "bold"))
         for rival in plan.rejected:
@@ -91,6 +95,20 @@ def _show_reasons(console: Console, plan: Plan) -> None:
                 f"{key}={str(value).lower()}" for key, value in rival.setup.differences(plan.setup).items()
             )
             console.print(plain(f"  {changes}: {rival.reason}"))
+
+
+def _scaling(plan: Plan) -> Table:
+    table = Table("GPUs", "Fits", "Memory each", "Time", "Engine", box=None)
+    for each in plan.scaling:
+        time = format_duration(each.seconds) if each.fits else ""
+        table.add_row(
+            str(each.processes),
+            "yes" if each.fits else "no",
+            format_size(each.peak_bytes),
+            time,
+            each.setup.arrangement,
+        )
+    return table
 
 
 def _bar(plan: Plan) -> Text:

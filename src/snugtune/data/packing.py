@@ -1,7 +1,8 @@
 """Packing a step's examples into micro-batches: flat runs of tokens with no padding."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import heapq
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,8 @@ class Batch:
     # The encoder's input; both are empty for a causal model.
     source: Ints
     source_lengths: Ints
+    # It counts for nothing, and keeps a process in step with others that have more to do.
+    is_filler: bool = False
 
     @property
     def token_count(self) -> int:
@@ -42,6 +45,10 @@ class Batch:
             (np.zeros(total, np.int32), np.arange(total) >= total - trained) for total, _, trained in sizes
         ]
         return cls._join(examples, sizes[:, 1])
+
+    @classmethod
+    def filler(cls, is_seq2seq: bool) -> "Batch":
+        return replace(cls.of_sizes(np.array([[2, int(is_seq2seq), 1]])), is_filler=True)
 
     @classmethod
     def _join(cls, examples: list[tuple[NDArray[np.int32], NDArray[np.bool_]]], cuts: Ints) -> "Batch":
@@ -66,6 +73,31 @@ def pack(sizes: Ints, token_limit: int, *, padded: bool = False) -> list[Ints]:
     if padded:
         return _fill_rectangles(order, sources.tolist(), (totals - sources).tolist(), token_limit)
     return _fill_evenly(order, totals.tolist(), token_limit)
+
+
+def deal(sizes: Ints, hands: int) -> list[Ints]:
+    """Shares of about as many tokens each, as indices into `sizes`. A share may be empty."""
+    if hands == 1:
+        return [np.arange(len(sizes))]
+    shares: list[list[int]] = [[] for _ in range(hands)]
+    loads = [(0, hand) for hand in range(hands)]
+    for index in np.argsort(-sizes[:, 0], kind="stable").tolist():
+        load, hand = loads[0]
+        shares[hand].append(index)
+        heapq.heapreplace(loads, (load + int(sizes[index, 0]), hand))
+    return [np.array(share, np.int64) for share in shares]
+
+
+def share_of(
+    corpus: Corpus, rows: Ints, token_limit: int, padded: bool, rank: int, ranks: int
+) -> Iterator[Batch]:
+    """One process's micro-batches of these rows, with fillers up to the count of the busiest process."""
+    shares = [rows[share] for share in deal(corpus.sizes[rows], ranks)]
+    packed = [pack(corpus.sizes[share], token_limit, padded=padded) if len(share) else [] for share in shares]
+    for group in packed[rank]:
+        yield Batch.of(corpus, shares[rank][group])
+    for _ in range(max(map(len, packed)) - len(packed[rank])):
+        yield Batch.filler(is_seq2seq=bool(corpus.sizes[0, 1]))
 
 
 def _fill_evenly(order: Ints, totals: list[int], token_limit: int) -> list[Ints]:

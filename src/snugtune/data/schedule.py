@@ -9,6 +9,10 @@ import numpy as np
 from snugtune.data.packing import Ints
 from snugtune.spec.job import Job
 
+# Unasked, checks take about a twentieth of a run, and there are none where that is too little to tell anything.
+_CHECKS, _SHARE_OF_RUN_IN_A_CHECK, _FEWEST_ROWS = 5, 0.025, 8
+_CHECKS_WITH_PATIENCE = 20
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -34,3 +38,22 @@ class Schedule:
             )
             for step in range(min(steps_per_epoch, self.steps - first_step)):
                 yield order[step * self.batch_size : (step + 1) * self.batch_size]
+
+
+@dataclass(frozen=True)
+class Checks:
+    """When the held-out loss is taken during training, and on which of the held-out rows."""
+
+    every: int
+    rows: Ints
+
+    @classmethod
+    def of(cls, job: Job, steps: int, run_tokens: int, held_out_sizes: Ints | None) -> "Checks | None":
+        if held_out_sizes is None:
+            return None
+        order = np.random.default_rng([job.seed, 2]).permutation(len(held_out_sizes))
+        if job.eval_every or job.patience:
+            return cls(job.eval_every or math.ceil(steps / _CHECKS_WITH_PATIENCE), order)
+        rows = order[np.cumsum(held_out_sizes[order, 0]) <= _SHARE_OF_RUN_IN_A_CHECK * run_tokens]
+        is_telling = steps >= 4 * _CHECKS and len(rows) >= min(_FEWEST_ROWS, len(order))
+        return cls(math.ceil(steps / _CHECKS), rows) if is_telling else None

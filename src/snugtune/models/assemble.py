@@ -1,6 +1,7 @@
 """From a config and a checkpoint to a network that is ready to train, in one fixed order."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -37,8 +38,12 @@ def assemble(
     device: Device,
     checkpoint: Checkpoint | None,
     new_token_ids: tuple[int, ...] = (),
+    shard: Callable[[nn.Module], object] | None = None,
 ) -> Network:
-    """`job` has its defaults resolved. With no checkpoint the weights have no values."""
+    """`job` has its defaults resolved. With no checkpoint the weights have no values.
+
+    A setup that shards weights needs `shard`, which gets each layer as soon as it is loaded, and then the rest.
+    """
     loader = Loader(source, setup, device, checkpoint)
     if setup.path == "fast":
         network = _fast_network(source, job, setup, device, loader, new_token_ids)
@@ -47,6 +52,10 @@ def assemble(
     network.weights_on_device, network.weights_on_host = loader.on_device, loader.on_host
     if job.method != "lora":
         _unfreeze(network.model, job)
+    if shard is not None:
+        for module in (*network.layers(), network):
+            loader.materialize(module)
+            shard(module)
     return network.train()
 
 
@@ -176,6 +185,8 @@ def _skeleton(source: ModelSource, device: Device, loader: Loader) -> Any:
     model = source.skeleton()
     if source.config.model_type in ("t5", "mt5"):
         model.config.decoder_start_token_id = decoder_start_id(model.config)
+        # One module for the tied embeddings, or an engine would shard one and leave the others whole.
+        model.encoder.embed_tokens = model.decoder.embed_tokens = model.shared
     loader.settle_head(model)
     compute_buffers(model, device)
     return model

@@ -1,6 +1,8 @@
 """Giving a skeleton its weights, one tensor at a time, in the form and the place that the setup asks for."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor, nn
 from snugtune.models.checkpoint import Checkpoint, Entry
 from snugtune.models.source import ModelSource, untie_head
 from snugtune.ops.device import TORCH_DTYPES, Device
-from snugtune.ops.formats import Format, Int8, Nf4, Plain, Shape
+from snugtune.ops.formats import Format, Int8, Nf4, PartSpec, Plain, Shape
 from snugtune.ops.linear import Linear
 from snugtune.ops.stream import BufferLayout, LayerStream, from_files, from_ram
 from snugtune.spec.errors import InputError
@@ -17,6 +19,8 @@ from snugtune.spec.setup import Setup
 
 # Names in older checkpoints, for names in today's transformers.
 _OLDER_NAMES = {"lm_head.weight": "embed_out.weight"}
+
+Fill = Callable[[Sequence[Tensor]], None]
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,9 @@ class Loader:
         self._source, self._setup, self._device, self._checkpoint = source, setup, device, checkpoint
         self._storage = TORCH_DTYPES[setup.storage]
         self._prefix = ""
+        # Weights that will be sharded stay on "meta" until `materialize`, so that no process holds them all.
+        self._first_home = Device("meta") if setup.shards_weights else device
+        self._waiting: dict[Tensor, tuple[list[nn.Parameter], Fill]] = {}
         # Tensors that hold weights without being parameters, for a trace to count.
         self.on_device: list[Tensor] = []
         self.on_host: list[Tensor] = []
@@ -69,6 +76,23 @@ class Loader:
                     self._keep_quantized(frozen)
         self._load_parameters(model)
 
+    def materialize(self, module: nn.Module) -> None:
+        """Gives the module's waiting parameters their values, in place."""
+        for first in [each for each in module.parameters() if each in self._waiting]:
+            parameters, fill = self._waiting.pop(first)
+            tensors = [self._device.empty(tuple(each.shape), each.dtype) for each in parameters]
+            fill(tensors)
+            for parameter, tensor in zip(parameters, tensors, strict=True):
+                torch.utils.swap_tensors(parameter, nn.Parameter(tensor, parameter.requires_grad))
+
+    def _parameters(self, specs: list[PartSpec], fill: Fill) -> list[nn.Parameter]:
+        made = [nn.Parameter(self._first_home.empty(*spec), requires_grad=False) for spec in specs]
+        if self._setup.shards_weights:
+            self._waiting[made[0]] = made, fill
+        else:
+            fill(made)
+        return made
+
     def _quantized_format(self) -> Format | None:
         if self._setup.quantize == "none":
             return None
@@ -96,11 +120,9 @@ class Loader:
         return found
 
     def _keep_quantized(self, frozen: _Frozen) -> None:
-        parts = frozen.linear.packed
-        parts += [self._device.empty(shape, dtype) for shape, dtype in frozen.format.parts(frozen.shape)]
-        self._fill(frozen, parts)
-        self.on_device += parts
-        _detach_weight(frozen, lambda: parts)
+        packed = frozen.linear.packed = nn.ParameterList()
+        packed.extend(self._parameters(frozen.format.parts(frozen.shape), partial(self._fill, frozen)))
+        _detach_weight(frozen, lambda: list(packed))
 
     def _stream(self, layers: list[list[_Frozen]]) -> None:
         device, layouts = self._device, [BufferLayout() for _ in layers]
@@ -132,7 +154,7 @@ class Loader:
             for frozen, numbers in layer:
                 _detach_weight(frozen, lambda i=index, n=numbers: layouts[i].views(stream.layer(i), n))
 
-    def _fill(self, frozen: _Frozen, parts: list[Tensor]) -> None:
+    def _fill(self, frozen: _Frozen, parts: Sequence[Tensor]) -> None:
         if self._checkpoint is None:
             return
         if isinstance(frozen.format, Plain):
@@ -157,17 +179,21 @@ class Loader:
     def _load_parameters(self, model: Any) -> None:
         owners: dict[nn.Parameter, list[str]] = {}
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            owners.setdefault(parameter, []).append(name)
+            if ".packed." not in name:
+                owners.setdefault(parameter, []).append(name)
         for parameter, names in owners.items():
-            tensor = self._device.empty(tuple(parameter.shape), self._storage)
-            if self._checkpoint is not None:
-                # Of tied names, a checkpoint may keep any one.
-                saved_as = next((name for name in names if self._find(name)), names[0])
-                self._read_into(self._entry(saved_as, tuple(parameter.shape)), tensor)
-            loaded = nn.Parameter(tensor, requires_grad=False)
+            (loaded,) = self._parameters(
+                [(tuple(parameter.shape), self._storage)], partial(self._read_tied, names)
+            )
             for name in names:
                 module, _, attribute = name.rpartition(".")
                 setattr(model.get_submodule(module), attribute, loaded)
+
+    def _read_tied(self, names: list[str], targets: Sequence[Tensor]) -> None:
+        if self._checkpoint is not None:
+            # Of tied names, a checkpoint may keep any one.
+            saved_as = next((name for name in names if self._find(name)), names[0])
+            self._read_into(self._entry(saved_as, tuple(targets[0].shape)), targets[0])
 
     def _read_into(self, entry: Entry, target: Tensor) -> None:
         assert self._checkpoint is not None

@@ -56,7 +56,7 @@ class Network(nn.Module):
         self.kit = kit
         # Not a child: it shares this network's weights, and serves for generating and saving.
         self._model = (model,)
-        # Quantized and streamed weights, which are no parameters.
+        # Streamed weights and their buffers, which are no parameters.
         self.weights_on_device: list[Tensor] = []
         self.weights_on_host: list[Tensor] = []
 
@@ -79,6 +79,19 @@ class Network(nn.Module):
             for name, module in self.model.named_modules()
             if isinstance(module, Adapter)
         }
+
+    def trained_parameters(self) -> dict[str, Tensor]:
+        """By names that are the same on either path and under every engine."""
+        if self.kit.job.method == "lora":
+            pairs = self.adapters().items()
+            named = {
+                f"{name}.lora_{side}": each
+                for name, pair in pairs
+                for side, each in zip("AB", pair, strict=True)
+            }
+        else:
+            named = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
+        return named | ({"new_rows": self.kit.new_rows.change_ND} if self.kit.new_rows else {})
 
     def train(self, mode: bool = True) -> "Network":
         self.model.train(mode)

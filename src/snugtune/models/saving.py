@@ -3,8 +3,9 @@
 import copy
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +22,28 @@ from snugtune.spec.errors import SnugtuneError
 _DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 _PIECE = 2**22
 
+# From a parameter, which may be one process's shard, to all of it.
+Whole = Callable[[Tensor], Tensor]
+
 
 @dataclass(frozen=True)
 class _Saved:
-    tensor: Tensor
+    part: Tensor
+    whole: Whole
     # Ids of rows, and what to add to them.
     changed_rows: tuple[Tensor, Tensor] | None = None
 
     @property
+    def tensor(self) -> Tensor:
+        return self.whole(self.part)
+
+    @cached_property
+    def shape(self) -> torch.Size:
+        return self.tensor.shape
+
+    @property
     def dtype(self) -> torch.dtype:
-        return torch.float32 if self.changed_rows else self.tensor.dtype
+        return torch.float32 if self.changed_rows else self.part.dtype
 
     def pieces(self) -> Iterator[Tensor]:
         tensor = torch.atleast_1d(self.tensor.detach())
@@ -44,20 +57,27 @@ class _Saved:
             yield piece
 
 
-def save_model(network: Network, source: ModelSource, stop_ids: tuple[int, ...], folder: Path) -> None:
+def save_model(
+    network: Network, source: ModelSource, stop_ids: tuple[int, ...], folder: Path, whole: Whole
+) -> None:
     model, job, new_rows = network.model, network.kit.job, network.kit.new_rows
     head = model.get_output_embeddings()
     head_name = next(name for name, module in model.named_modules() if module is head)
     tensors: dict[str, _Saved] = {}
     if new_rows is not None:
-        tensors[f"{head_name}.weight"] = _Saved(head.weight, (new_rows.ids_N, new_rows()))
+        tensors[f"{head_name}.weight"] = _Saved(
+            head.weight, whole, (new_rows.ids_N, whole(new_rows.change_ND).float() * new_rows.gain)
+        )
         if getattr(head, "bias", None) is not None:
-            tensors[f"{head_name}.bias"] = _Saved(head.bias)
+            tensors[f"{head_name}.bias"] = _Saved(head.bias, whole)
 
     config = copy.deepcopy(source.config)
     if job.method == "lora":
         for name, (down, up) in network.adapters().items():
-            tensors |= {f"{name}.lora_A.weight": _Saved(down), f"{name}.lora_B.weight": _Saved(up)}
+            tensors |= {
+                f"{name}.lora_A.weight": _Saved(down, whole),
+                f"{name}.lora_B.weight": _Saved(up, whole),
+            }
         _write_safetensors(
             {f"base_model.model.{name}": each for name, each in tensors.items()},
             folder / "adapter_model.safetensors",
@@ -77,7 +97,7 @@ def save_model(network: Network, source: ModelSource, stop_ids: tuple[int, ...],
     else:
         state = model.state_dict(keep_vars=True)
         first_names = {id(tensor): name for name, tensor in reversed(state.items())}
-        tensors = {name: _Saved(state[name]) for name in reversed(first_names.values())} | tensors
+        tensors = {name: _Saved(state[name], whole) for name in reversed(first_names.values())} | tensors
         _write_safetensors(tensors, folder / "model.safetensors")
         config.dtype, config.architectures = head.weight.dtype, [type(model).__name__]
         if f"{head_name}.weight" in tensors and not source.is_seq2seq:
@@ -107,10 +127,10 @@ def _write_safetensors(tensors: dict[str, _Saved], path: Path) -> None:
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, saved in tensors.items():
-        end = offset + saved.tensor.numel() * saved.dtype.itemsize
+        end = offset + saved.shape.numel() * saved.dtype.itemsize
         header[name] = {
             "dtype": _DTYPE_NAMES[saved.dtype],
-            "shape": saved.tensor.shape,
+            "shape": saved.shape,
             "data_offsets": [offset, end],
         }
         offset = end

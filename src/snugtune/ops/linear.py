@@ -23,8 +23,8 @@ class Linear(nn.Module):
         self.transposed = transposed
         self.out_features, self.in_features = weight.shape[::-1] if transposed else weight.shape
         self.adapter: Adapter | None = None
-        # A quantized weight's tensors, where they stay on the device.
-        self.packed: list[Tensor] = []
+        # A quantized weight's tensors, where they stay on the device. They are parameters, so that they shard.
+        self.packed: nn.ParameterList | None = None
         self._fetch: Callable[[torch.dtype], Tensor] | None = None
 
     def keep_weight_elsewhere(self, fetch: Callable[[torch.dtype], Tensor]) -> None:

@@ -20,7 +20,7 @@ class NewRows(nn.Module):
         self.gain = gain
 
     def forward(self) -> Tensor:
-        return self.change_ND * self.gain
+        return self.change_ND.float() * self.gain
 
     def add_to_logits(self, _head: nn.Module, inputs: tuple[Tensor, ...], logits: Tensor) -> Tensor:
         """A forward hook for the model's own head."""

@@ -15,7 +15,7 @@ from snugtune.ops.dropout import MaskPool
 from snugtune.ops.linear import Adapter, Linear
 from snugtune.ops.matmul import Matmul
 from snugtune.planner import cache
-from snugtune.planner.catalogue import gpu_rates
+from snugtune.planner.catalogue import card_like, gpu_rates
 from snugtune.planner.recorder import Recorder
 from snugtune.planner.timing import launches
 from snugtune.spec.hardware import Hardware, Rates
@@ -175,5 +175,9 @@ def _measure_gpu(hardware: Hardware) -> Rates:
     flops: dict[str, float] = {name: 2 * width**3 / seconds[name] for name in squares}
     size = on_device.nbytes
     return gpu_rates(
-        flops, 32 * size / seconds["memory"], size / seconds["link"], seconds["launch"] / launch_count
+        flops,
+        32 * size / seconds["memory"],
+        size / seconds["link"],
+        card_like(hardware.name),
+        seconds["launch"] / launch_count,
     )

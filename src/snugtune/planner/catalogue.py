@@ -51,24 +51,56 @@ def find_gpu(text: str) -> tuple[int, Gpu]:
 
 def named_hardware(text: str, machine: Machine) -> tuple[Hardware, Rates]:
     count, gpu = find_gpu(text)
+    whole = {f"cuda:{index}": gpu.memory_mib * 2**20 for index in range(count)}
     hardware = Hardware(
         name=gpu.name,
         kind="cuda",
         device=None,
-        devices=count,
         capability=gpu.capability,
-        memory_bytes=min(gpu.memory_mib * 2**20, max(machine.memory_bytes, default=2**62)),
+        memory_bytes=gpu.memory_mib * 2**20,
         ram_bytes=machine.ram_bytes,
         os=machine.os or "linux",
     )
     flops: dict[str, float] = {dtype: rate * 1e12 * _MATMUL_SHARE for dtype, rate in gpu.tflops.items()}
-    return hardware, gpu_rates(
-        flops, gpu.gb_per_second * 1e9 * _BANDWIDTH_SHARE, link=gpu.link_gb_per_second * 1e9
+    bandwidth = gpu.gb_per_second * 1e9 * _BANDWIDTH_SHARE
+    return within_limits(hardware, whole, machine), gpu_rates(
+        flops, bandwidth, gpu.link_gb_per_second * 1e9, gpu
     )
 
 
+def within_limits(hardware: Hardware, free: dict[str, int], machine: Machine) -> Hardware:
+    """With these devices, in the order that `--memory` lists them, each held to its limit."""
+    limits = (
+        machine.memory_bytes
+        if len(machine.memory_bytes) > 1
+        else (machine.memory_bytes or [2**62]) * len(free)
+    )
+    if len(limits) > len(free):
+        raise InputError(
+            f"--memory gives {len(limits)} limits, and there are {len(free)} devices.",
+            "Give one for each, or one for all.",
+        )
+    allowed = sorted(
+        ((name, min(free[name], limit)) for name, limit in zip(free, limits, strict=False)),
+        key=lambda pair: -pair[1],
+    )
+    changes: dict[str, object] = {
+        "memory_bytes": allowed[0][1],
+        "device_memory": dict(allowed) if len(allowed) > 1 else {},
+    }
+    if hardware.kind == "cuda":
+        changes |= {"devices": len(allowed), "device": hardware.device and allowed[0][0]}
+    return hardware.model_copy(update=changes)
+
+
+def card_like(name: str) -> Gpu | None:
+    """The catalogue's entry for a detected card with NVLink, whose name then says SXM."""
+    family = (gpu for gpu in catalogue() if _key(gpu.name.partition("-")[0]) in _key(name))
+    return next(family, None) if "SXM" in name or "HBM3" in name else None
+
+
 def gpu_rates(
-    flops: dict[str, float], bandwidth: float, link: float, launch: float = _LAUNCH_SECONDS
+    flops: dict[str, float], bandwidth: float, link: float, card: Gpu | None, launch: float = _LAUNCH_SECONDS
 ) -> Rates:
     return Rates(
         matmul_flops=flops,
@@ -76,6 +108,8 @@ def gpu_rates(
         memory_bytes=bandwidth,
         launch_seconds=launch,
         link_bytes=link,
+        # Without NVLink, what one card sends goes up to the host and down again.
+        peer_bytes=card.peer_gb_per_second * 1e9 if card and card.peer_gb_per_second else link / 2,
     )
 
 
@@ -93,7 +127,13 @@ def _read(path: Path) -> list[Gpu]:
     except (OSError, yaml.YAMLError) as error:
         raise InputError(f"{path} cannot be read: {error}", fix) from error
     for gpu in gpus:
-        figures = *gpu.tflops.values(), gpu.memory_mib, gpu.gb_per_second, gpu.link_gb_per_second
+        figures = (
+            *gpu.tflops.values(),
+            gpu.memory_mib,
+            gpu.gb_per_second,
+            gpu.link_gb_per_second,
+            gpu.peer_gb_per_second or 1,
+        )
         if len(gpu.tflops) < 3 or min(figures) <= 0:
             raise InputError(f"{path}: a figure of {gpu.name} is missing or not above zero.", fix)
     return gpus

@@ -7,6 +7,7 @@ import torch
 
 from snugtune.planner import host
 from snugtune.planner.allocator import CUDA_CONTEXT_AT_START
+from snugtune.planner.catalogue import within_limits
 from snugtune.spec.findings import Finding
 from snugtune.spec.hardware import Hardware
 from snugtune.spec.machine import Machine
@@ -28,23 +29,25 @@ def detect(machine: Machine) -> Hardware:
         cores=host.usable_cores(),
         os=machine.os or host.operating_system(),
     )
+    free = {f"cpu:{index}": ram for index in range(max(1, len(machine.memory_bytes)))}
     if torch.cuda.is_available():
-        found = _cuda(cpu)
+        found, cards = _cuda(cpu)
+        free = cards or free
     elif torch.backends.mps.is_available():
         found = _mps(cpu)
+        free = {"mps": found.memory_bytes}
     elif shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
         cause = "has no CUDA" if torch.version.cuda is None else f"needs one for CUDA {torch.version.cuda}"
         message = f"An NVIDIA driver is installed, but this build of torch {cause}, so the CPU is used."
         found = _noting(cpu, "torch-lacks-cuda", message, f"Run: {_INSTALL.format('torch', 'cu126')}")
     else:
         found = cpu
-    limit = max(machine.memory_bytes, default=found.memory_bytes)
-    if limit > found.memory_bytes:
-        message = (
-            f"Only {format_size(found.memory_bytes)} is free, less than --memory, and the plan keeps to that."
-        )
-        return _noting(found, "less-memory-free", message, "Close other programs to free more.")
-    return found.model_copy(update={"memory_bytes": limit})
+    limited = within_limits(found, free, machine)
+    limits = machine.memory_bytes * (len(free) if len(machine.memory_bytes) == 1 else 1)
+    if short := [size for size, limit in zip(free.values(), limits, strict=False) if size < limit]:
+        message = f"Only {format_size(min(short))} is free, less than --memory, and the plan keeps to that."
+        return _noting(limited, "less-memory-free", message, "Close other programs to free more.")
+    return limited
 
 
 def has_code_for(capability: tuple[int, int], built_for: list[str]) -> bool:
@@ -59,7 +62,8 @@ def has_code_for(capability: tuple[int, int], built_for: list[str]) -> bool:
     return False
 
 
-def _cuda(cpu: Hardware) -> Hardware:
+def _cuda(cpu: Hardware) -> tuple[Hardware, dict[str, int]]:
+    """With each usable card's free memory."""
     indices = range(torch.cuda.device_count())
     usable = [
         i for i in indices if has_code_for(torch.cuda.get_device_capability(i), torch.cuda.get_arch_list())
@@ -70,23 +74,35 @@ def _cuda(cpu: Hardware) -> Hardware:
         message = (
             f"This build of torch has no code for the {torch.cuda.get_device_name(0)}, so the CPU is used."
         )
-        return _noting(cpu, "torch-lacks-card", message, f"Run: {command}")
+        return _noting(cpu, "torch-lacks-card", message, f"Run: {command}"), {}
     free = {index: size for index in usable if (size := _free_bytes(index)) > _LEAST_USEFUL_BYTES}
     if not (usable := list(free)):
         message = "Every GPU is full or locked by another program, so the CPU is used."
-        return _noting(cpu, "gpu-busy", message, "`nvidia-smi` lists the programs that hold them.")
+        return _noting(cpu, "gpu-busy", message, "`nvidia-smi` lists the programs that hold them."), {}
     best = max(usable, key=free.__getitem__)
-    major, minor = torch.cuda.get_device_capability(best)
+    capability = torch.cuda.get_device_capability(best)
+    # Every process runs the same kernels, so a card that lacks the roomiest one's is left out.
+    usable = [
+        index
+        for index in usable
+        if _generation(torch.cuda.get_device_capability(index)) >= _generation(capability)
+    ]
+    major, minor = min(map(torch.cuda.get_device_capability, usable))
     changes = {
         "name": torch.cuda.get_device_name(best),
         "kind": "cuda",
         "device": f"cuda:{best}",
-        "devices": len(usable),
         "capability": major + minor / 10,
-        # Asking has made this process's context, which a plan counts, so that much is ours as well.
-        "memory_bytes": free[best] + CUDA_CONTEXT_AT_START,
     }
-    return cpu.model_copy(update=changes)
+    # Asking has made this process's context, which a plan counts, so that much is ours as well.
+    return cpu.model_copy(update=changes), {
+        f"cuda:{index}": free[index] + CUDA_CONTEXT_AT_START for index in usable
+    }
+
+
+def _generation(capability: tuple[int, int]) -> int:
+    """Fast fp16 came with 7, and bf16 and flash attention with 8."""
+    return min(capability[0], 8)
 
 
 def _free_bytes(index: int) -> int:

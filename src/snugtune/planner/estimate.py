@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from snugtune.models.checkpoint import READ_PIECE_BYTES
 from snugtune.models.families.registry import FAMILIES
 from snugtune.ops.formats import QUANTIZE_PIECE
-from snugtune.planner import timing
-from snugtune.planner.allocator import CUDA_CONTEXT, MIB
+from snugtune.planner import sharing, timing
+from snugtune.planner.allocator import CUDA_CONTEXT, CUDA_CONTEXT_AT_START, MIB
 from snugtune.planner.problem import Problem
 from snugtune.planner.trace import Trace
 from snugtune.planner.workload import Sample
@@ -28,6 +28,10 @@ _HOLES_SHARE, _HOLES_MOST_BYTES, _HOLES_SHARE_BEYOND = 0.18, 80 * MIB, 0.02
 _CUDA_SLACK_SHARE = 0.02
 _CUBLAS_WORKSPACE_BYTES = 17 * MIB
 _CUDA_PROCESS_BYTES = 2000 * MIB
+_NCCL_BYTES, _SHARED_CODE_BYTES = 300 * MIB, 170 * MIB
+_ENGINE_CODE_BYTES = {"deepspeed": 100 * MIB}
+# Of a step's time, for the same tokens.
+_FORWARD_SHARE = 0.4
 _LASTING_PARTS = ("weights", "adapters", "optimizer")
 
 
@@ -95,38 +99,74 @@ def estimate(figures: Figures, setup: Setup, problem: Problem, interpreter_bytes
         if name in parts:
             parts[name] = max(0, parts[name] - max(0, sum(parts.values()) - peak))
     parts["activations"] = max(0, peak - sum(parts.values()))
+    offloaded = 0.0
+    if setup.engine != "local":
+        shared = sharing.footprint(figures, parts, setup, problem)
+        # On a CPU, what is offloaded is still this process's memory.
+        offloaded, kept = (0.0, shared.offloaded) if problem.is_cpu else (shared.offloaded, 0.0)
+        sizes = shared.parts | {
+            "engine": shared.buffers,
+            "optimizer": shared.parts.get("optimizer", 0) + kept,
+        }
+        parts = {name: round(size) for name, size in sizes.items() if size > 0} | {
+            "activations": round(sizes.get("activations", 0))
+        }
+        peak = sum(parts.values())
     passing = peak - sum(parts.get(name, 0) for name in _LASTING_PARTS)
 
     # Loading, sampling and saving happen while no gradient, activation or optimizer state exists.
     model = parts.get("weights", 0) + parts.get("adapters", 0)
     staging = _loading_bytes(figures, setup, problem)
     cache = figures["cache numbers"] * DTYPE_BYTES[setup.storage] * MOST_SAMPLE_TOKENS
-    sampling = group("peak")["evaluation"] + cache if "evaluation" in group("peak") else 0
+    sampling = (
+        group("peak")["evaluation"] + cache
+        if "evaluation" in group("peak") and not setup.shards_weights
+        else 0
+    )
     outside = max(model + (staging if problem.is_cpu else READ_PIECE_BYTES), sampling)
     modelled = {"loading and sampling": max(0, round(outside) - peak)}
     if hardware.kind == "cuda":
         parts["activations"] += _CUBLAS_WORKSPACE_BYTES
         modelled["allocator"] = round(max(0, figures["allocator slack"]) + _CUDA_SLACK_SHARE * passing)
         modelled["CUDA context"] = CUDA_CONTEXT
+        if setup.engine != "local":
+            # The process that planned the run has looked at every card, and that leaves a context on each.
+            modelled["CUDA context"] += _NCCL_BYTES + (CUDA_CONTEXT_AT_START if hardware.device else 0)
     else:
         holes = min(_HOLES_SHARE * passing, _HOLES_MOST_BYTES) if setup.allocator == "reuse" else 0
         modelled["allocator"] = round(_HEAP_SLACK_BYTES + holes + _HOLES_SHARE_BEYOND * passing)
         modelled["interpreter"] = interpreter_bytes + _FIRST_USE_BYTES
         if problem.is_cpu and (setup.matmul == "onednn" or setup.dtype == "bf16"):
             modelled["interpreter"] += _ONEDNN_CODE_BYTES
+        modelled["interpreter"] += _ENGINE_CODE_BYTES.get(setup.engine, 0)
     peak_bytes = sum(parts.values()) + sum(modelled.values())
     host_ram = (
-        round(_CUDA_PROCESS_BYTES + staging + figures["pinned bytes"])
+        round(_CUDA_PROCESS_BYTES + staging + figures["pinned bytes"] + offloaded)
         if hardware.kind == "cuda"
         else peak_bytes
     )
+    if setup.engine != "local":
+        # The libraries' code is in RAM once, and the process that started the ranks stays.
+        starter = _SHARED_CODE_BYTES if problem.torchrun_ranks else interpreter_bytes
+        host_ram = starter + problem.local_processes * (host_ram - _SHARED_CODE_BYTES)
 
     seconds = group("seconds")
+    if setup.engine != "local":
+        exchange = sharing.exchange_seconds(figures, setup, problem)
+        seconds |= {"update": exchange["update"], "host": seconds["host"] + exchange["host"]}
+        # A CPU's cores do the sending themselves.
+        seconds["device" if problem.is_cpu else "transfer"] += exchange["transfer"]
     device_seconds = seconds["device"] + (seconds["lean"] if setup.allocator == "lean" else 0)
     elapsed = timing.elapsed(seconds["host"], device_seconds, seconds["transfer"], not problem.is_cpu)
     # Memory is slow the first time that it is touched.
     if not problem.workload.sample(setup).is_worth_rehearsing:
         elapsed += (peak - model) * problem.rates.extra_seconds.get("page fault", 0)
+    if checks := problem.checks:
+        assert problem.workload.held_out is not None
+        checked = problem.workload.held_out[checks.rows, 0].sum() * (
+            (problem.workload.schedule.steps - 1) // checks.every
+        )
+        elapsed *= 1 + _FORWARD_SHARE * float(checked) / problem.workload.tokens
     saved_bytes = 4 if problem.job.method == "lora" else DTYPE_BYTES[setup.storage]
     return Estimate(
         setup=setup,

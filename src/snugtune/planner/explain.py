@@ -6,13 +6,18 @@ from snugtune.models.families.registry import FAMILIES, why_no_fast_path
 from snugtune.planner.estimate import Estimate
 from snugtune.planner.problem import Problem
 from snugtune.planner.search import Search
-from snugtune.planner.variants import matmul_rate
+from snugtune.planner.variants import VARIANT_FIELDS, matmul_rate
 from snugtune.spec.findings import Finding
 from snugtune.spec.plan import Plan, Rejected
 from snugtune.spec.setup import DTYPE_BYTES, Setup
 from snugtune.spec.units import format_duration, format_size
 
 _MOST_RIVALS = 6
+_WHY_ENGINE = {
+    "ddp": "since a whole copy fits each device, and then only gradients travel",
+    "fsdp": "since a whole copy on each device does not fit, or leaves too little room",
+    "deepspeed": "since AdamW's state does not fit on the devices",
+}
 _KERNEL_NAMES = {
     "cpu": "the CPU's fused kernel",
     "flash": "flash attention",
@@ -34,10 +39,12 @@ def reasons(chosen: Estimate, search: Search) -> Iterator[str]:
 def _choices(chosen: Estimate, search: Search) -> Iterator[tuple[str, str, str]]:
     """A field of the setup, what it was set to, and why."""
     problem, setup, layers = search.problem, chosen.setup, search.pricer.layers
+    if setup.engine != "local":
+        yield "engine", f"The engine is {setup.arrangement}", _WHY_ENGINE[setup.engine]
     rates = ", ".join(f"{dtype} {_rate(matmul_rate(dtype, problem))}" for dtype in DTYPE_BYTES)
     through = " through oneDNN" if setup.matmul == "onednn" else ""
     yield "dtype", f"Products run in {setup.dtype}{through} (FLOP/s: {rates})", _why_dtype(chosen, search)
-    if problem.job.method != "lora" and setup.storage == "bf16":
+    if problem.job.method != "lora" and setup.storage == "bf16" and setup.engine != "deepspeed":
         yield "storage", "Weights are held in bf16 and their updates rounded stochastically", "to fit"
     elif setup.storage != setup.dtype:
         reason = "so that small updates add up" if setup.storage == "fp32" else "which halves them"
@@ -139,16 +146,22 @@ def findings(setup: Setup, problem: Problem) -> Iterator[Finding]:
         yield Finding(
             code="no-clipping", severity="note", message=message, fix="--max-grad-norm 1 insists on clipping."
         )
-    if hardware.devices > 1:
-        message = f"The plan uses one of the {hardware.devices} GPUs: snugtune trains on a single device."
-        yield Finding(code="idle-gpus", severity="note", message=message)
+    if hardware.devices > setup.processes:
+        message = f"The plan uses {setup.processes} of the {hardware.devices} GPUs."
+        yield Finding(
+            code="idle-gpus",
+            severity="note",
+            message=message,
+            fix=f"--processes {hardware.devices} takes them all.",
+        )
 
 
 def _start(setup: Setup, search: Search) -> Setup:
     """The variant that a setup came from."""
-    keys = ("dtype", "storage", "quantize", "optimizer", "update_in_backward")
     matching = (
-        each.setup for each in search.variants if not each.setup.differences(setup).keys() & set(keys)
+        each.setup
+        for each in search.variants
+        if not each.setup.differences(setup).keys() & set(VARIANT_FIELDS)
     )
     return next(matching, setup)
 

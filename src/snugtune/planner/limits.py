@@ -1,10 +1,9 @@
 """Why a setup cannot run a job on a machine. Each rule yields its reasons, which explain rejected plans."""
 
-import functools
-import importlib.util
 from collections.abc import Iterator
 
 from snugtune.models.families.registry import FAMILIES, why_no_fast_path
+from snugtune.planner.engines import is_installed, why_not_engine
 from snugtune.planner.problem import Problem
 from snugtune.spec.setup import Setup
 
@@ -12,7 +11,7 @@ _FAST_PATH_ONLY = ("feed_forward_tile", "offload_checkpoints", "streamed_layers"
 
 
 def why_not(setup: Setup, problem: Problem) -> str | None:
-    rules = (_path, _precision, _quantization, _optimizer, _attention, _placement)
+    rules = (_path, _precision, _quantization, _optimizer, _attention, _placement, why_not_engine)
     return next((reason for rule in rules for reason in rule(setup, problem)), None)
 
 
@@ -40,8 +39,9 @@ def _precision(setup: Setup, problem: Problem) -> Iterator[str]:
         yield "oneDNN is for the fast path's fp32 products on a CPU"
     if setup.matmul == "onednn" and "onednn" not in problem.rates.matmul_flops:
         yield "this build of torch has no oneDNN"
-    # The stock path allows it, to reproduce scripts that do so.
-    if setup.storage == "fp16" and problem.job.method != "lora" and setup.path == "fast":
+    # The stock path allows it, to reproduce scripts that do so, and DeepSpeed keeps fp32 copies.
+    has_copies = setup.engine == "deepspeed"
+    if setup.storage == "fp16" and problem.job.method != "lora" and setup.path == "fast" and not has_copies:
         yield "trained weights are held in fp32 or bf16, never in fp16"
 
 
@@ -76,7 +76,7 @@ def _optimizer(setup: Setup, problem: Problem) -> Iterator[str]:
 
 
 def _bitsandbytes(problem: Problem) -> Iterator[str]:
-    if not _is_installed("bitsandbytes"):
+    if not is_installed("bitsandbytes"):
         yield "it needs bitsandbytes (run: pip install bitsandbytes)"
     if problem.hardware.capability is not None and problem.hardware.capability < 6.0:
         yield "bitsandbytes needs capability 6.0"
@@ -133,8 +133,3 @@ def _placement(setup: Setup, problem: Problem) -> Iterator[str]:
         yield "offload_checkpoints needs checkpointed layers"
     if setup.allocator == "lean" and not problem.is_cpu:
         yield "the lean allocator is for a CPU"
-
-
-@functools.cache
-def _is_installed(package: str) -> bool:
-    return importlib.util.find_spec(package) is not None

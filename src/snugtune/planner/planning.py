@@ -1,13 +1,18 @@
 """From a problem to a plan."""
 
+from dataclasses import replace
+
 from snugtune.planner import explain
 from snugtune.planner.calibrate import slowdown_now
 from snugtune.planner.estimate import Estimate
 from snugtune.planner.limits import why_not
+from snugtune.planner.pricing import Pricer
 from snugtune.planner.problem import Problem
 from snugtune.planner.remedies import at_length, length_ceiling, longest_fitting, remedies
+from snugtune.planner.scaling import Counts, when_more_would_not_help
 from snugtune.planner.search import Search
 from snugtune.planner.variants import usable_dtypes, variants
+from snugtune.spec.errors import InputError
 from snugtune.spec.findings import Finding
 from snugtune.spec.plan import Plan
 from snugtune.spec.setup import Setup
@@ -17,25 +22,74 @@ _TIME_SPREAD = {True: 1.25, False: 1.5}
 
 
 def make_plan(problem: Problem, earlier_setup: Setup | None = None) -> Plan:
-    search = Search(problem)
-    if earlier_setup is not None and why_not(earlier_setup, problem) is None:
-        agrees = all(getattr(earlier_setup, key) == value for key, value in problem.asked_for.items())
-        if agrees and (same := search.pricer.exact(earlier_setup)).fits:
-            reason = "The setup is that of the run that wrote the job file, and it still fits."
-            return _plan(same, search).model_copy(update={"reasons": (reason,), "rejected": ()})
-    chosen = search.best()
+    if earlier_setup is not None and (same := _plan_again(problem, earlier_setup)):
+        return same
+    counts = Counts(problem)
+    search = counts.chosen()
+    chosen, table = search.best(), tuple(counts.table())
     plan = _plan(chosen, search)
-    return plan if chosen.fits else plan.model_copy(update={"remedies": tuple(remedies(problem, chosen))})
+    reasons = (*plan.reasons, *when_more_would_not_help(table, problem.workload.schedule.batch_size))
+    found = () if chosen.fits else tuple(remedies(search.problem, chosen))
+    return plan.model_copy(update={"scaling": table, "reasons": reasons, "remedies": found})
+
+
+def _plan_again(problem: Problem, setup: Setup) -> Plan | None:
+    agrees = all(getattr(setup, key) == value for key, value in problem.asked_for.items())
+    has_devices = setup.processes <= problem.pins.get("processes", problem.hardware.devices)
+    if not (agrees and has_devices) or why_not(setup, shared := problem.on(setup.processes)):
+        return None
+    search = Search(shared)
+    if not (same := search.pricer.exact(setup)).fits:
+        return None
+    reason = "The setup is that of the run that wrote the job file, and it still fits."
+    return _plan(same, search).model_copy(update={"reasons": (reason,), "rejected": ()})
+
+
+def learning_alike(problem: Problem, setup: Setup) -> Problem:
+    """Pinned to learn as a run with this setup did, and to read the state that it saved."""
+    kept = ["path", "dtype", "quantize", "optimizer", "update_in_backward"]
+    # Weights that were published in 16 bits are the same in any storage.
+    is_exact_anyway = problem.job.method == "lora" and problem.source.saved_dtype != "fp32"
+    kept += [] if is_exact_anyway or problem.pins.keys() & {"dtype", "engine"} else ["storage"]
+    pins = {name: getattr(setup, name) for name in kept} | problem.pins
+    for name in (name for name in ("path", "quantize", "optimizer") if pins[name] != getattr(setup, name)):
+        raise InputError(
+            f"This run began with {name}={getattr(setup, name)}, and cannot go on with {pins[name]}.",
+            f"Leave out --set {name}.",
+        )
+    return replace(problem, pins=pins)
+
+
+def plan_leaner(problem: Problem, plan: Plan) -> Plan | None:
+    """The next setup down from one that ran out of memory, if there is one that learns the same."""
+    if plan.peak_bytes is None or plan.peak_tensor_bytes is None:
+        return None
+    shared = learning_alike(problem, plan.setup).on(plan.setup.processes)
+    passing = sum(plan.memory.get(name, 0) for name in ("activations", "loss"))
+    pricer = Pricer(shared)
+    # The interpreter's size has changed since that plan.
+    was = pricer.exact(plan.setup).peak_bytes
+    # First a third of what passes, and when little of that is left, a tenth of everything.
+    for cut in (passing // 3, plan.peak_tensor_bytes // 10):
+        hardware = shared.hardware.model_copy(update={"memory_bytes": was - cut})
+        setup = Search(replace(shared, hardware=hardware)).best().setup
+        if (leaner := pricer.exact(setup)).peak_tensor_bytes < 0.99 * plan.peak_tensor_bytes:
+            changes = {"reasons": ("The setup before it ran out of memory.",), "rejected": ()}
+            return _plan(leaner, Search(shared)).model_copy(update=changes)
+    return None
 
 
 def plan_longest(problem: Problem) -> Plan:
+    # One device that streams its layers has as much room for an example as any of several.
+    problem = problem.on(
+        problem.pins.get("processes", 1 if "engine" not in problem.pins else problem.hardware.devices)
+    )
     ceiling = length_ceiling(problem)
     length = longest_fitting(problem, ceiling, stretch=True)
-    if length is None:
-        return make_plan(at_length(problem, min(16, ceiling), stretch=True))
-    search = Search(at_length(problem, length, stretch=True))
-    chosen = search.best()
-    plan = _plan(chosen, search)
+    search = Search(at_length(problem, length or min(16, ceiling), stretch=True))
+    plan = _plan(chosen := search.best(), search)
+    if not chosen.fits:
+        return plan.model_copy(update={"remedies": tuple(remedies(search.problem, chosen))})
     if length == ceiling and not problem.source.facts.positions_are_learned:
         reason = f"Lengths beyond {ceiling:,} tokens are not searched for this model, and may fit too."
         return plan.model_copy(update={"reasons": (*plan.reasons, reason)})
@@ -44,6 +98,7 @@ def plan_longest(problem: Problem) -> Plan:
 
 def plan_blind(problem: Problem, why: str) -> Plan:
     """For a model that cannot be traced: one example at a time, and no figure."""
+    problem = problem.on(problem.pins.get("processes", problem.hardware.devices))
     start = variants(problem, usable_dtypes(problem))[0][0].setup
     cautious = {
         "micro_batch_tokens": 1,
@@ -74,7 +129,9 @@ def _plan(chosen: Estimate, search: Search) -> Plan:
     setup, seconds = chosen.setup, chosen.seconds
     if problem.is_cpu:
         # Applied last, so that a passing slowness changes no choice.
-        seconds *= slowdown_now(problem.rates, "onednn" if setup.matmul == "onednn" else setup.dtype)
+        seconds *= slowdown_now(
+            problem.calibration or problem.rates, "onednn" if setup.matmul == "onednn" else setup.dtype
+        )
     figures = {
         "fits": chosen.fits,
         "peak_tensor_bytes": chosen.peak_tensor_bytes,

@@ -104,8 +104,8 @@ class Pricer:
         counts = {
             name: min(getattr(setup, name), layers) for name in ("checkpointed_layers", "streamed_layers")
         }
-        # The allocator's policy changes no operation.
-        setup = setup.model_copy(update={**counts, "allocator": "reuse"})
+        # The allocator's policy changes no operation, and what an engine adds is modelled.
+        setup = setup.on_one_device().model_copy(update={**counts, "allocator": "reuse"})
         if (setup, layers, quick) not in self._figures:
             sample = self.problem.workload.sample(setup, quick)
             self._figures[setup, layers, quick] = figures_of(

@@ -107,9 +107,12 @@ def _changes(problem: Problem) -> Iterator[tuple[str, Problem]]:
     def with_job(**settings: Any) -> Problem:
         return replace(problem, job=with_model_defaults(job.model_copy(update=settings), problem.source))
 
-    for key in problem.pins:
+    for key in (key for key in problem.pins if key != "processes"):
         rest = {name: value for name, value in problem.pins.items() if name != key}
-        yield f"leave out --set {key}", replace(problem, pins=rest)
+        yield (
+            "leave out --engine" if key == "engine" else f"leave out --set {key}",
+            replace(problem, pins=rest),
+        )
     for name in ("quantize", "optimizer"):
         if getattr(job, name) != "auto":
             yield f"--{name} auto", with_job(**{name: "auto"})

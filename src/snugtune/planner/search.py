@@ -3,7 +3,8 @@
 import bisect
 import math
 from collections.abc import Iterator
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from snugtune.planner.estimate import Estimate
 from snugtune.planner.ladder import rungs
@@ -27,6 +28,20 @@ _COUNTS = ("checkpointed_layers", "streamed_layers")
 _LEAST_STATE_BYTES = {"adamw": 4, "adamw8bit": 2, "adafactor": 0}
 
 
+class Candidate(NamedTuple):
+    departure: int
+    estimate: Estimate
+    start: Setup
+
+
+def ranked(found: list[Candidate]) -> list[Candidate]:
+    """The most exact that is not over twice as slow as the quickest comes first."""
+    limit = _PRICE_OF_EXACTNESS * min((each.estimate.seconds for each in found), default=0)
+    return sorted(
+        found, key=lambda each: (each.estimate.seconds > limit, each.departure, each.estimate.seconds)
+    )
+
+
 class Search:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.pricer = problem, Pricer(problem)
@@ -42,26 +57,32 @@ class Search:
 
     def best(self) -> Estimate:
         """Traced in full. If nothing fits, the setup that comes nearest."""
+        checked = (self._checked(each.start, each.estimate) for each in self.candidates)
+        return next(filter(None, checked), None) or self.pricer.exact(self.leanest().setup)
+
+    @cached_property
+    def candidates(self) -> list[Candidate]:
+        """By rough estimates, the best first."""
         unhindered = self._rough(rungs(self.variants[0].setup, self.problem)[0])
-        found: list[tuple[int, Estimate, Setup]] = []
+        found: list[Candidate] = []
         for departure, start in self._promising():
             # Nothing is quicker than the unhindered setup, so at this point no less exact variant can win.
-            quickest = min((each.seconds for _, each, _ in found), default=math.inf)
-            is_less_exact = bool(found) and departure > found[-1][0]
+            quickest = min((each.estimate.seconds for each in found), default=math.inf)
+            is_less_exact = bool(found) and departure > found[-1].departure
             if quickest <= (_PRICE_OF_EXACTNESS if is_less_exact else 1.02) * unhindered.seconds:
                 break
             if self._could_hold_weights(start, unhindered) and (fitted := self._fit(start)):
-                found.append((departure, fitted, start))
-        limit = _PRICE_OF_EXACTNESS * min((each.seconds for _, each, _ in found), default=0)
-        found.sort(key=lambda entry: (entry[1].seconds > limit, entry[0], entry[1].seconds))
-        checked = (self._checked(start, fitted) for _, fitted, start in found)
-        return next(filter(None, checked), None) or self.pricer.exact(self.leanest().setup)
+                found.append(Candidate(departure, fitted, start))
+        return ranked(found)
 
     def leanest(self) -> Estimate:
         """The setup that needs least, when neither speed nor exactness is an object."""
         # Unquantized layers alone stream from disk, and an update during backward needs a whole step at once.
-        extremes = {(each.quantize == "none", each.update_in_backward): each for _, each in self._promising()}
-        if self.problem.hardware.ram_bytes is None and len({is_plain for is_plain, _ in extremes}) > 1:
+        extremes = {
+            (each.quantize == "none", each.update_in_backward, each.arrangement): each
+            for _, each in self._promising()
+        }
+        if self.problem.hardware.ram_bytes is None and len({kind[0] for kind in extremes}) > 1:
             extremes = {kind: each for kind, each in extremes.items() if not kind[0]}
         return min(map(self._leanest_of, extremes.values()), key=lambda each: each.excess)
 
@@ -88,7 +109,7 @@ class Search:
 
     def _could_hold_weights(self, start: Setup, traced: Estimate) -> bool:
         """A bound that spares tracing the many hopeless ways to train every weight."""
-        if self.problem.job.method == "lora":
+        if self.problem.job.method == "lora" or start.shards_state:
             return True
         size, figures = DTYPE_BYTES[start.storage], traced.figures
         state = _LEAST_STATE_BYTES[start.optimizer] if self.problem.job.method == "full" else 0
@@ -130,8 +151,10 @@ class Search:
     def _placements(self, rung: Setup) -> Iterator[Setup]:
         yield rung
         other: dict[str, Any] = {"allocator": "lean"} if self.problem.is_cpu else {"stream_from": "disk"}
-        if not other.keys() & self.problem.pins.keys() and (
-            self.problem.is_cpu or self.problem.hardware.ram_bytes
+        if (
+            not other.keys() & self.problem.pins.keys()
+            and other.items() - dict(rung).items()
+            and (self.problem.is_cpu or self.problem.hardware.ram_bytes)
         ):
             yield rung.model_copy(update=other)
 
@@ -150,7 +173,9 @@ class Search:
             setup = options[fewest]
             self._rough(options[max(0, fewest - 1)])
         priced = self._rough(setup)
-        has_ram = self.problem.is_cpu or priced.host_ram_bytes <= (hardware.ram_bytes or math.inf)
+        has_ram = (self.problem.is_cpu and setup.engine == "local") or priced.host_ram_bytes <= (
+            hardware.ram_bytes or math.inf
+        )
         return priced if fits(setup) and has_ram else None
 
     def _maxed(self, setup: Setup, counts: tuple[str, ...]) -> tuple[Setup, str | None]:

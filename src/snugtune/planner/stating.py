@@ -1,5 +1,7 @@
 """From what the user asked for to the problems that the planner solves."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -16,10 +18,13 @@ from snugtune.spec.errors import InputError
 from snugtune.spec.hardware import Hardware, Rates
 from snugtune.spec.job import Job
 from snugtune.spec.machine import Machine
+from snugtune.spec.torchrun import Place, torchrun_place
 
 _EXAMPLES, _CAUSAL_LENGTH, _SOURCE_LENGTH, _TARGET_LENGTH = 1000, 1024, 512, 128
 # A tokenizer with its data, which a plan without data has not loaded.
 _TOKENIZER_BYTES = 64 * 2**20
+# Between machines, 10 Gbit/s is assumed.
+_NETWORK_BYTES = 1.1e9
 
 
 def machines_of(machine: Machine) -> list[tuple[Hardware, Rates]]:
@@ -39,15 +44,61 @@ def state_problems(
     """One for each machine. With no data, every example is as long as the job's limits."""
     if data is not None:
         job = with_data_defaults(job, len(data.train), data.max_length, data.max_target_length)
-        held_out = data.held_out.sizes if data.held_out else None
-        workload = Workload(data.train.sizes, Schedule.of(job, len(data.train)), held_out)
+        workload = Workload.of(job, data)
     else:
         job, workload = _assumed_data(job, source, _EXAMPLES if examples is None else examples)
     new_token_ids, unloaded = (data.new_token_ids, 0) if data else ((), _TOKENIZER_BYTES)
-    return [
-        Problem(job, source, workload, hardware, rates, machine.set, new_token_ids, unloaded)
-        for hardware, rates in machines_of(machine)
+    place = None if machine.gpu else torchrun_place()
+    problems = []
+    for hardware, rates in machines_of(machine):
+        if place and place.local_size < place.size:
+            rates = rates.model_copy(update={"peer_bytes": min(rates.peer_bytes, _NETWORK_BYTES)})
+        pins = _pins(machine, hardware, place)
+        problems.append(
+            Problem(
+                job,
+                source,
+                workload,
+                hardware,
+                rates,
+                pins,
+                new_token_ids,
+                unloaded,
+                place.local_size if place else 0,
+            )
+        )
+    return problems
+
+
+def _pins(machine: Machine, hardware: Hardware, place: Place | None) -> dict[str, Any]:
+    """`--set`, with what other flags and a launcher have fixed."""
+    limits = len(machine.memory_bytes)
+    asked: list[tuple[str, str, Any]] = [
+        *((f"--set {key}={value}", key, value) for key, value in machine.set.items()),
+        (f"--engine {machine.engine}", "engine", None if machine.engine == "auto" else machine.engine),
+        (f"--processes {machine.processes}", "processes", machine.processes),
+        (f"torchrun's {place and place.size} processes", "processes", place and place.size),
     ]
+    pins: dict[str, Any] = {}
+    givers: dict[str, str] = {}
+    for giver, key, value in asked:
+        if value is not None and pins.setdefault(key, value) != value:
+            raise InputError(f"{givers[key]} and {giver} contradict each other.", "Leave one out.")
+        if value is not None:
+            givers.setdefault(key, giver)
+    if hardware.kind != "cuda" and limits > 1:
+        pins.setdefault("processes", limits)
+    here = place.local_size if place else pins.get("processes", 1)
+    if hardware.kind == "cuda" and here > hardware.devices:
+        fix = (
+            f"Write --gpu {here}x{hardware.name}." if machine.gpu else "Each process needs a GPU of its own."
+        )
+        raise InputError(f"{here} processes are asked for, and {hardware.devices} GPUs can be used.", fix)
+    if limits > 1 and here > limits:
+        raise InputError(
+            f"--memory gives {limits} limits for {here} processes.", "Give one for each, or one for all."
+        )
+    return pins
 
 
 def _assumed_data(job: Job, source: ModelSource, examples: int) -> tuple[Job, Workload]:

@@ -18,6 +18,9 @@ class Timeline:
         total = pinned = peak = self.pinned_peak = 0
         self.peaks: dict[str, int] = {}
         self.parts: dict[str, int] = {}
+        # For engines, which shard the gradients and not what passes: both, at the moment when most passes,
+        # and at the moment when the two together are most.
+        self.moments = dict.fromkeys(("passing", "loss", "gradients", "late passing", "late gradients"), 0)
         for index, (number, size) in enumerate(self._changes()):
             phase, part = phase_at.get(index, phase), recorder.parts[number]
             if part == "host":
@@ -30,6 +33,13 @@ class Timeline:
             self.peaks[phase] = max(self.peaks.get(phase, 0), total)
             if total > peak:
                 peak, self.parts = total, dict(+held)
+            passing, gradients, moments = held["activations"] + held["loss"], held["gradients"], self.moments
+            if passing > moments["passing"] or (
+                passing == moments["passing"] and gradients > moments["gradients"]
+            ):
+                moments |= {"passing": passing, "loss": held["loss"], "gradients": gradients}
+            if passing + gradients > moments["late passing"] + moments["late gradients"]:
+                moments |= {"late passing": passing, "late gradients": gradients}
 
     def cuda_slack(self) -> int:
         """What CUDA's caching allocator would hold beyond the tensors' peak."""

@@ -14,9 +14,9 @@ from snugtune.models.assemble import assemble
 from snugtune.models.network import Network
 from snugtune.models.source import ModelSource
 from snugtune.ops.device import Device
-from snugtune.ops.linear import Linear
 from snugtune.planner.operations import Work
 from snugtune.planner.recorder import Recorder
+from snugtune.planner.sizes import sizes_of
 from snugtune.planner.timeline import Timeline
 from snugtune.planner.workload import Sample
 from snugtune.spec.job import Job
@@ -112,7 +112,9 @@ def record(step: Step, sample: Sample) -> Trace:
     return Trace(
         peaks=memory.peaks,
         parts=memory.parts,
-        counts=_counts(step) | {"allocator slack": memory.cuda_slack(), "pinned bytes": memory.pinned_peak},
+        counts=sizes_of(step)
+        | {"allocator slack": memory.cuda_slack(), "pinned bytes": memory.pinned_peak}
+        | {f"moment:{name}": size for name, size in memory.moments.items()},
         micro_batch=[
             (*entry, count) for entry, count in first.items() if entry[0] not in ("optimizer", "projection")
         ],
@@ -122,36 +124,6 @@ def record(step: Step, sample: Sample) -> Trace:
             (*entry, count) for entry, count in (priming + first).items() if entry[0] == "projection"
         ],
     )
-
-
-def _counts(step: Step) -> dict[str, int]:
-    network = step.network
-    linears = [module for module in network.modules() if isinstance(module, Linear)]
-    weights = _numbers(network)
-    trained = sum(each.numel() for each in step.optimizer.parameters)
-    head = network.model.get_output_embeddings().weight.numel() if network.kit.new_rows else 0
-    return {
-        "weight numbers": weights,
-        "layer numbers": max(map(_numbers, network.layers()), default=0),
-        "trained numbers": trained,
-        "saved numbers": head + (trained if network.kit.job.method == "lora" else weights),
-        "largest weight numbers": max((each.in_features * each.out_features for each in linears), default=0),
-        # What generation keeps for each token of a prompt or an answer.
-        "cache numbers": len(network.layers()) * _key_and_value_width(network.model.config),
-    }
-
-
-def _numbers(module: torch.nn.Module) -> int:
-    elsewhere = [each for each in module.modules() if isinstance(each, Linear) and each.weight is None]
-    plain = sum(each.numel() for each in module.parameters())
-    return plain + sum(each.in_features * each.out_features for each in elsewhere)
-
-
-def _key_and_value_width(config: Any) -> int:
-    config = config.get_text_config()
-    heads = getattr(config, "num_attention_heads", 1)
-    head_size = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // heads
-    return 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_size
 
 
 def make_fake(network: Network) -> FakeTensorMode:
@@ -170,8 +142,6 @@ def make_fake(network: Network) -> FakeTensorMode:
     for module in network.modules():
         for table in (module._parameters, module._buffers):
             table.update({name: fake(each) for name, each in table.items() if each is not None})  # type: ignore[misc]
-        if isinstance(module, Linear):
-            module.packed[:] = map(fake, module.packed)
     network.weights_on_device[:] = map(fake, network.weights_on_device)
     network.kit.device.torch = torch.device("cpu")
     return mode

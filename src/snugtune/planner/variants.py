@@ -4,15 +4,18 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from snugtune.planner.engines import arrangements
 from snugtune.planner.limits import why_not
 from snugtune.planner.problem import Problem
 from snugtune.spec.errors import InputError
 from snugtune.spec.plan import Rejected
-from snugtune.spec.setup import DTYPE_BYTES, Dtype, Setup
+from snugtune.spec.setup import DTYPE_BYTES, ENGINE_FIELDS, Dtype, Setup
 
 # How far each choice departs from exact training. Only the order of the sums matters.
 _DEPARTURE = {"int8": 2, "nf4": 4, "adamw8bit": 6, "adafactor": 12}
 _NARROWER, _UPDATE_IN_BACKWARD = 1, 3
+# What tells one variant from another.
+VARIANT_FIELDS = ("dtype", "storage", "quantize", "optimizer", "update_in_backward", *ENGINE_FIELDS)
 
 
 class Variant(NamedTuple):
@@ -58,8 +61,10 @@ def variants(problem: Problem, dtypes: list[Dtype]) -> tuple[list[Variant], list
     found: list[Variant] = []
     refused: list[Rejected] = []
     for narrower, precision in _precisions(problem, dtypes):
-        for values in itertools.product(*options.values()):
-            fields = precision | dict(zip(options, values, strict=True))
+        for engine, *values in itertools.product(
+            arrangements(problem, precision["storage"]), *options.values()
+        ):
+            fields = precision | engine | dict(zip(options, values, strict=True))
             setup, reasons = _first_valid(
                 fields, problem, [pins["path"]] if "path" in pins else ["fast", "stock"]
             )
@@ -89,7 +94,7 @@ def _precisions(problem: Problem, dtypes: list[Dtype]) -> Iterator[tuple[int, di
         if "storage" in problem.pins:
             storages = {problem.pins["storage"]: 0}
         elif problem.job.method != "lora":
-            storages = {"fp32": 0, "bf16": _NARROWER}
+            storages = {"fp32": 0, "bf16": _NARROWER} | ({"fp16": _NARROWER} if dtype == "fp16" else {})
         elif DTYPE_BYTES[dtype] == 2:
             storages = {dtype: 0}
         else:
@@ -112,7 +117,9 @@ def _first_valid(
             "storage": fields["dtype"],
             "matmul": "onednn" if is_onednn_quicker and path == "fast" else "torch",
             "micro_batch_tokens": problem.workload.whole_step_tokens(padded=path == "stock"),
-            "stream_from": "ram" if problem.hardware.kind == "cuda" else "disk",
+            "stream_from": "ram"
+            if problem.hardware.kind == "cuda" and fields["engine"] == "local"
+            else "disk",
             "autocast": path == "stock" and fields["dtype"] not in ("fp32", fields.get("storage")),
             "checkpointed_layers": problem.source.layer_count if pins.get("offload_checkpoints") else 0,
         }
@@ -149,18 +156,20 @@ def _kernels(path: str, dtype: Dtype, problem: Problem) -> tuple[str, ...]:
 
 def _likeliest_reason(refused: list[Rejected]) -> str:
     """The last kernel tried for the first variant asks the least, so its reason is the pins' own."""
-    first = refused[0].setup
-    keys = ("dtype", "storage", "quantize", "optimizer", "update_in_backward")
+    # DeepSpeed takes only some of the storages that are tried, which is no fault of the pins.
+    first = next((each.setup for each in refused if each.setup.storage == each.setup.dtype), refused[0].setup)
     return [
         each.reason
         for each in refused
-        if all(getattr(each.setup, key) == getattr(first, key) for key in keys)
+        if all(getattr(each.setup, key) == getattr(first, key) for key in VARIANT_FIELDS)
     ][-1]
 
 
 def _how_to_unpin(problem: Problem) -> str:
     flags = [
-        f"--set {key}={str(value).lower()}" if key in problem.pins else f"--{key} {value}"
+        f"--set {key}={str(value).lower()}"
+        if key in problem.pins.keys() - {"engine", "processes"}
+        else f"--{key} {value}"
         for key, value in problem.asked_for.items()
     ]
     return f"Change or leave out: {', '.join(flags)}" if flags else "Use --method lora."

@@ -6,8 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from snugtune.data.packing import Ints, pack
-from snugtune.data.schedule import Schedule
+from snugtune.data.packing import Ints, deal, pack
+from snugtune.data.prepare import Prepared
+from snugtune.data.schedule import Checks, Schedule
+from snugtune.spec.job import Job
 from snugtune.spec.setup import Setup
 
 # A longer run is judged by this many examples' worth of its steps, and by its heaviest steps.
@@ -37,18 +39,39 @@ class Sample:
 
 
 class Workload:
-    def __init__(self, sizes: Ints, schedule: Schedule, held_out: Ints | None = None) -> None:
+    def __init__(
+        self, sizes: Ints, schedule: Schedule, held_out: Ints | None = None, processes: int = 1
+    ) -> None:
         """`sizes` may be a single row that stands for every example."""
-        self.sizes, self.schedule, self.held_out = sizes, schedule, held_out
+        self.sizes, self.schedule, self.held_out, self.processes = sizes, schedule, held_out, processes
         self._samples: dict[tuple[int, bool, bool], Sample] = {}
+
+    @classmethod
+    def of(cls, job: Job, data: Prepared) -> "Workload":
+        return cls(
+            data.train.sizes,
+            Schedule.of(job, len(data.train)),
+            data.held_out.sizes if data.held_out else None,
+        )
+
+    def on(self, processes: int) -> "Workload":
+        """Its micro-batches are then those of one process: the busiest for time, and any for memory."""
+        return (
+            self
+            if processes == self.processes
+            else Workload(self.sizes, self.schedule, self.held_out, processes)
+        )
+
+    def checks(self, job: Job) -> Checks | None:
+        return Checks.of(job, self.schedule.steps, self.tokens, self.held_out)
 
     @property
     def longest_example(self) -> int:
         return int(self.sizes[:, 0].max())
 
     def whole_step_tokens(self, padded: bool) -> int:
-        """The size of micro-batch that holds any step whole."""
-        return max(int(_measure(step, padded)[0]) for step in (*self._steps[0], *self._steps[1]))
+        """The size of micro-batch that holds a process's share of any step whole."""
+        return max(int(_measure(share, padded)[0]) for shares in self._shares for share in shares)
 
     @property
     def tokens(self) -> int:
@@ -69,12 +92,13 @@ class Workload:
             total = total + change
             return np.stack([total, source, total - 1 if stretch else np.minimum(trained, total - 1)], axis=1)
 
-        return Workload(
-            resized(self.sizes), self.schedule, None if self.held_out is None else resized(self.held_out)
-        )
+        held_out = None if self.held_out is None else resized(self.held_out)
+        return Workload(resized(self.sizes), self.schedule, held_out, self.processes)
 
     def with_batch_size(self, batch_size: int) -> "Workload":
-        return Workload(self.sizes, replace(self.schedule, batch_size=batch_size), self.held_out)
+        return Workload(
+            self.sizes, replace(self.schedule, batch_size=batch_size), self.held_out, self.processes
+        )
 
     def sample(self, setup: Setup, quick: bool = False) -> Sample:
         """A `quick` one is the largest micro-batch alone, which then stands for the typical one too."""
@@ -111,6 +135,20 @@ class Workload:
             tokens,
         )
 
+    @cached_property
+    def _shares(self) -> tuple[list[Ints], list[Ints]]:
+        """The largest share of each of the first steps, and every other share that is looked at."""
+        first, heavy, _ = self._steps
+        dealt = [
+            sorted(
+                (step[share] for share in deal(step, self.processes) if len(share)),
+                key=lambda rows: -rows[:, 0].sum(),
+            )
+            for step in (*first, *heavy)
+        ]
+        others = [share for number, shares in enumerate(dealt) for share in shares[number < len(first) :]]
+        return [shares[0] for shares in dealt[: len(first)]], others
+
     def _sample(self, token_limit: int, padded: bool, quick: bool) -> Sample:
         def packed(step: Ints) -> list[Ints]:
             return [step[indices] for indices in pack(step, token_limit, padded=padded)]
@@ -118,13 +156,13 @@ class Workload:
         def measured(batches: list[Ints]) -> np.ndarray:
             return np.array([_measure(batch, padded) for batch in batches], float)
 
-        first, heavy, tokens = self._steps
+        (first, heavy), (whole_steps, _, tokens) = self._shares, self._steps
         usual = [batch for step in first for batch in packed(step)]
         every = usual + [batch for step in heavy for batch in packed(step)]
         figures = measured(every)
         mean = figures[: len(usual)].mean(0)
         typical = int(np.argmin(np.abs(figures[: len(usual)] / mean - 1) @ [4, 1, 1, 1]))
-        count = len(usual) * tokens / sum(int(step[:, 0].sum()) for step in first)
+        count = len(usual) * tokens / sum(int(step[:, 0].sum()) for step in whole_steps)
         # Memory follows tokens. Attention and the loss can peak on another batch, if that has far more for them.
         worst = [int(np.lexsort((figures[:, 2], figures[:, 3]))[-1])]
         for column in (2, 1):

@@ -32,6 +32,14 @@ class DoesNotFitError(SnugtuneError):
     exit_code = 3
 
 
+class StoppedError(SnugtuneError):
+    """A signal asked the run to stop."""
+
+    def __init__(self, message: str, fix: str = "", signal: int = 2) -> None:
+        super().__init__(message, fix)
+        self.exit_code = 128 + signal
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the nearest choices, with a trailing space, or nothing if none is near."""
     near = difflib.get_close_matches(word, list(choices), n=3, cutoff=0.6)

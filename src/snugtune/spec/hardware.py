@@ -19,6 +19,8 @@ class Gpu(Spec):
     gb_per_second: float
     # Between host and card, with pinned memory.
     link_gb_per_second: float = 12.0
+    # Between cards that have NVLink, as NCCL's bus bandwidth. Others talk through the host's link.
+    peer_gb_per_second: float | None = None
     source: str = ""
 
 
@@ -33,6 +35,8 @@ class Rates(Spec):
     launch_seconds: float
     link_bytes: float = 12e9
     disk_bytes: float = 1e9
+    # Between processes. The default is gloo's, on one machine.
+    peer_bytes: float = 1e9
     # For work that is bound by arithmetic on a CPU, for each element or byte, by its kind in the cost rules.
     extra_seconds: dict[str, float] = {}
 
@@ -46,8 +50,19 @@ class Hardware(Spec):
     capability: float | None = None
     # All that one device may hold. On a CPU, the process's resident memory.
     memory_bytes: int
+    # With several devices, the same for each, by its name in torch and the roomiest first.
+    device_memory: dict[str, int] = {}
     # None where it is no limit.
     ram_bytes: int | None
     cores: int | None = None
     os: OperatingSystem
     findings: tuple[Finding, ...] = ()
+
+    def of_rank(self, index: int) -> "Hardware":
+        """As one of several processes on this machine sees it."""
+        if not self.device_memory:
+            return self
+        device, memory = list(self.device_memory.items())[index]
+        return self.model_copy(
+            update={"device": device if self.kind == "cuda" else self.device, "memory_bytes": memory}
+        )

@@ -50,6 +50,11 @@ class Job(Spec):
     lora_dropout: Share = 0.0
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
 
+    # Held-out loss during training
+    eval_every: Count | None = None
+    keep_best: bool = True
+    patience: Count | None = None
+
     # Choices that may change the result
     quantize: Literal["auto", "none", "nf4", "int8"] = "auto"
     optimizer: Literal["auto", "adamw", "adamw8bit", "adafactor"] = "auto"

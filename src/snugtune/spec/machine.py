@@ -1,8 +1,8 @@
 """Where a job should run and within what limits, as the user asks for it."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import ValidationError, field_validator
+from pydantic import Field, ValidationError, field_validator
 
 from snugtune.spec.base import Spec
 from snugtune.spec.errors import did_you_mean
@@ -19,7 +19,8 @@ class Machine(Spec):
     ram: str | None = None
     gpu: tuple[str, ...] = ()
     os: Literal["linux", "windows", "wsl"] | None = None
-    engine: Literal["auto", "local"] = "auto"
+    engine: Literal["auto", "local", "ddp", "fsdp", "deepspeed"] = "auto"
+    processes: Annotated[int, Field(ge=1, le=4096)] | None = None
     # Fields of `Setup` that the planner must leave as they are given.
     set: dict[str, Any] = {}
 

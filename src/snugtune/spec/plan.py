@@ -18,6 +18,16 @@ class Remedy(Spec):
     peak_bytes: int
 
 
+class Scaling(Spec):
+    """What a number of devices would give, roughly."""
+
+    processes: int
+    fits: bool
+    setup: Setup
+    peak_bytes: int
+    seconds: float
+
+
 class Plan(Spec):
     """When nothing fits, it describes the setup that came nearest.
 
@@ -45,5 +55,6 @@ class Plan(Spec):
     rejected: tuple[Rejected, ...] = ()
     remedies: tuple[Remedy, ...] = ()
     findings: tuple[Finding, ...] = ()
+    scaling: tuple[Scaling, ...] = ()
     # With several named GPUs: the plan for each, this one's first.
     comparison: tuple["Plan", ...] = ()

@@ -1,7 +1,7 @@
 """From options and job files to validated settings, and back to a job file."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,12 +12,13 @@ from snugtune.spec.base import Spec
 from snugtune.spec.errors import InputError, did_you_mean
 from snugtune.spec.job import Job
 from snugtune.spec.machine import Machine
+from snugtune.spec.saving import Saving
 from snugtune.spec.setup import Setup
 
 FORMAT_VERSION = 1
 _MAX_FILE_BYTES, _MAX_DEPTH = 2**18, 4
 _PATH_KEYS = ("model", "data", "tokenizer", "eval_data")
-_KEYS = [*Job.model_fields, *Machine.model_fields, "out"]
+_KEYS = [*Job.model_fields, *Machine.model_fields, *Saving.model_fields, "out"]
 # A flag that changes one of these also drops the job file's settings that only suited the old value.
 _SUPERSEDES = {
     "epochs": ("max_steps",),
@@ -36,16 +37,25 @@ class Request:
     out: str | None = None
     # The setup of the run that wrote the job file. It is taken again if it still fits.
     earlier_setup: Setup | None = None
+    saving: Saving = field(default_factory=Saving)
 
     @classmethod
     def of(cls, model: str | os.PathLike[str], options: dict[str, Any]) -> "Request":
         """`model` may be a job file, which the options then override. None is an option not given."""
         model = os.fspath(model)
         given = {key: _path_as_text(value) for key, value in options.items() if value is not None}
+        if given.get("resume") and Path(model, "job.yaml").is_file():
+            model = str(Path(model, "job.yaml"))
+        if (
+            given.get("resume")
+            and Path(model).name == "job.yaml"
+            and Path(model).with_name("plan.json").exists()
+        ):
+            given.setdefault("out", str(Path(model).parent))
         is_file = model.lower().endswith((".yaml", ".yml")) and not Path(model).is_dir()
         saved = _read(Path(model)) if is_file else {"model": model}
         earlier = saved.pop("setup", None)
-        usual = {name: field.default for name, field in Job.model_fields.items()} | saved
+        usual = {name: each.default for name, each in Job.model_fields.items()} | saved
         for key in (key for key in _SUPERSEDES if key in given and given[key] != usual[key]):
             saved = {name: value for name, value in saved.items() if name not in _SUPERSEDES[key]}
         settings = {key: value for key, value in (saved | given).items() if value is not None}
@@ -60,19 +70,20 @@ class Request:
                 f"There is no such setting: {place(str(key))}.",
                 f"{did_you_mean(str(key), _KEYS)}`snugtune train --help` lists them.",
             )
-        job, machine = (
+        job, machine, saving = (
             _validated(kind, {key: settings[key] for key in kind.model_fields if key in settings}, place)
-            for kind in (Job, Machine)
+            for kind in (Job, Machine, Saving)
         )
-        assert isinstance(job, Job) and isinstance(machine, Machine)
+        assert isinstance(job, Job) and isinstance(machine, Machine) and isinstance(saving, Saving)
         setup = None
-        if earlier is not None and given.keys() <= {"out"}:
+        if earlier is not None and given.keys() <= {"out", *Saving.model_fields}:
             setup = _validated(Setup, earlier, lambda key: f"setup.{key} in {model}")
-        return cls(job, machine, str(settings["out"]) if "out" in settings else None, setup)
+        return cls(job, machine, str(settings["out"]) if "out" in settings else None, setup, saving)
 
 
-def job_file_text(job: Job, machine: Machine, setup: Setup) -> str:
+def job_file_text(job: Job, machine: Machine, saving: Saving, setup: Setup) -> str:
     settings = job.model_dump(mode="json") | machine.model_dump(mode="json", exclude_defaults=True)
+    settings |= saving.model_dump(exclude_defaults=True, exclude={"resume"})
     for key in _PATH_KEYS:
         if settings[key] and Path(settings[key]).exists():
             settings[key] = str(Path(settings[key]).resolve())

@@ -48,7 +48,7 @@ class Event(Spec):
     """A line of `events.jsonl`, which leaves out the kinds "plan" and "progress"."""
 
     format_version: int = 1
-    kind: Literal["stage", "finding", "plan", "progress", "step", "end"]
+    kind: Literal["stage", "finding", "plan", "progress", "step", "held_out", "end"]
     # Seconds since the Unix epoch.
     time: float
     stage: str | None = None

@@ -2,10 +2,11 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from snugtune.spec.base import Spec
 
+EngineName = Literal["local", "ddp", "fsdp", "deepspeed"]
 Dtype = Literal["fp32", "bf16", "fp16"]
 Quantize = Literal["none", "nf4", "int8"]
 OptimizerName = Literal["adamw", "adamw8bit", "adafactor"]
@@ -15,6 +16,15 @@ MatmulKernel = Literal["torch", "onednn"]
 
 DTYPE_BYTES: dict[Dtype, int] = {"fp32": 4, "bf16": 2, "fp16": 2}
 
+ENGINE_FIELDS = (
+    "engine",
+    "processes",
+    "zero_stage",
+    "offload_optimizer",
+    "offload_parameters",
+    "bucket_size",
+)
+
 Positive = Annotated[int, Field(ge=1, le=2**31)]
 Natural = Annotated[int, Field(ge=0, le=2**31)]
 
@@ -23,7 +33,16 @@ class Setup(Spec):
     """Every field can be pinned with `--set key=value`."""
 
     path: Literal["fast", "stock"] = "fast"
-    engine: Literal["local"] = "local"
+    engine: EngineName = "local"
+    # One for each device, on all machines together.
+    processes: Annotated[int, Field(ge=1, le=4096)] = 1
+    # DeepSpeed's: 2 shards gradients and optimizer state, and 3 the weights too. 0 with other engines.
+    zero_stage: Annotated[Literal[0, 2, 3], BeforeValidator(lambda value: int(str(value)))] = 0
+    # Whether a sharding engine keeps its shards of these in host RAM. FSDP offloads both or neither.
+    offload_optimizer: bool = False
+    offload_parameters: bool = False
+    # Numbers that DeepSpeed sends at once.
+    bucket_size: Natural = 0
     # Of the matmuls.
     dtype: Dtype = "fp32"
     # Of the model's weights that are not quantized. Adapters are always fp32.
@@ -48,6 +67,29 @@ class Setup(Spec):
     # The stock path's own switches, for reproducing other scripts.
     autocast: bool = False
     fused_optimizer: bool = True
+
+    @property
+    def shards_state(self) -> bool:
+        """Whether each process holds only its share of the gradients and the optimizer's state."""
+        return self.engine in ("fsdp", "deepspeed")
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.engine == "fsdp" or self.zero_stage == 3
+
+    @property
+    def arrangement(self) -> str:
+        """The engine, in words."""
+        name = {"local": "one process", "deepspeed": f"ZeRO-{self.zero_stage}"}.get(
+            self.engine, self.engine.upper()
+        )
+        offloaded = ["weights"] * self.offload_parameters + ["optimizer"] * self.offload_optimizer
+        count = f" on {self.processes} processes" if self.processes > 1 else ""
+        return name + count + (f" with {' and '.join(offloaded)} in host RAM" if offloaded else "")
+
+    def on_one_device(self) -> "Setup":
+        """The step that each process runs, with no engine around it."""
+        return self.model_copy(update={name: Setup.model_fields[name].default for name in ENGINE_FIELDS})
 
     def differences(self, other: "Setup") -> dict[str, Any]:
         """This setup's fields, where they are not as in the other."""

@@ -25,7 +25,10 @@ class Galore:
             state["step"] = state.get("step", 0) + 1
             if state["step"] % STEPS_BETWEEN_SVDS == 1:
                 with labelled("projection"):
-                    state["basis"] = torch.linalg.svd(grad, full_matrices=False).U[:, : self._rank].clone()
+                    basis = torch.linalg.svd(grad, full_matrices=False).U[:, : self._rank]
+                    # Laid out as a checkpoint gives it back, so that a resumed run rounds alike.
+                    state["basis"] = basis.clone(memory_format=torch.contiguous_format)
+                    del basis
             small_grad = state["basis"].t() @ grad
             change = torch.zeros_like(small_grad)
             self._inner.update([change], [small_grad], [state.setdefault("inner", {})], lr, 0.0)

@@ -1,5 +1,6 @@
 """Applying gradients to weights, whichever rule is used and however the weights are stored."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,16 +12,16 @@ from snugtune.models.targets import matches
 from snugtune.ops.labels import labelled
 from snugtune.ops.linear import Linear
 from snugtune.step.galore import Galore
-from snugtune.step.rules import BETAS, EPSILON, AdamW, Rule, State, rule_named
+from snugtune.step.rules import BETAS, EPSILON, MOMENTS, AdamW, Rule, State, rule_named
 
 # A larger weight is updated some rows at a time, which bounds the fp32 copies that an update makes.
 _PIECE = 2**23
 
 
 class Optimizer:
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, parameters: list[nn.Parameter]) -> None:
         job, setup = network.kit.job, network.kit.setup
-        self.parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        self.parameters = parameters
         self.states: dict[Any, Any] = {}
         self._weight_decay = job.weight_decay
         self._rule = rule_named(setup.optimizer, network.kit.device)
@@ -65,31 +66,32 @@ class Optimizer:
     def _update_alone(self, parameter: nn.Parameter, lr: float) -> None:
         assert parameter.grad is not None
         rule = self._projected.get(parameter, self._rule)
-        rows = (
-            len(parameter) if rule is not self._rule else max(1, _PIECE * len(parameter) // parameter.numel())
-        )
-        states: dict[int, State] = self.states.setdefault(parameter, {})
-        for index, (piece, grad) in enumerate(
-            zip(parameter.split(rows), parameter.grad.split(rows), strict=True)
-        ):
+        rows = len(parameter) if rule is not self._rule else _PIECE // math.prod(parameter.shape[1:])
+        pieces, grads = parameter.split(max(1, rows)), parameter.grad.split(max(1, rows))
+        states = self._states_of_pieces(parameter, rule, [len(piece) for piece in pieces])
+        for piece, grad, state in zip(pieces, grads, states, strict=True):
             value = piece.float()
-            rule.update([value], [grad.float()], [states.setdefault(index, {})], lr, self._decay(parameter))
+            rule.update([value], [grad.float()], [state], lr, self._decay(parameter))
             if value is not piece:
                 piece.copy_(round_stochastically(value))
+
+    def _states_of_pieces(self, parameter: nn.Parameter, rule: Rule, rows: list[int]) -> list[State]:
+        state = self.states.setdefault(parameter, {})
+        if not isinstance(rule, AdamW):
+            return [state.setdefault(index, {}) for index in range(len(rows))]
+        # Views of one state for the whole weight, which any engine can take over from a checkpoint.
+        rule.start(parameter, state)
+        steps = [state["step"], *(state["step"].clone() for _ in rows[1:])]
+        columns = zip(*(state[key].split(rows) for key in MOMENTS), steps, strict=True)
+        return [dict(zip((*MOMENTS, "step"), column, strict=True)) for column in columns]
 
 
 class TorchAdamW(Optimizer):
     """The stock path's optimizer, whose state has the weights' dtype."""
 
-    def __init__(self, network: Network) -> None:
-        super().__init__(network)
-        groups = [
-            {
-                "params": [each for each in self.parameters if self._decay(each) == decay],
-                "weight_decay": decay,
-            }
-            for decay in sorted({self._decay(each) for each in self.parameters})
-        ]
+    def __init__(self, network: Network, parameters: list[nn.Parameter]) -> None:
+        super().__init__(network, parameters)
+        groups = decay_groups(parameters, [self._decay(each) for each in parameters])
         kernel = {"fused": True} if network.kit.setup.fused_optimizer else {"foreach": True}
         self._optimizer = torch.optim.AdamW(groups, betas=BETAS, eps=EPSILON, **kernel)
         self.states = self._optimizer.state
@@ -100,6 +102,14 @@ class TorchAdamW(Optimizer):
         with labelled("optimizer"):
             self._optimizer.step()
         self._optimizer.zero_grad()
+
+
+def decay_groups(parameters: list[nn.Parameter], decays: list[float]) -> list[dict[str, Any]]:
+    """In the form that torch's optimizers take."""
+    groups: dict[float, list[nn.Parameter]] = {}
+    for parameter, decay in zip(parameters, decays, strict=True):
+        groups.setdefault(decay, []).append(parameter)
+    return [{"params": members, "weight_decay": decay} for decay, members in groups.items()]
 
 
 def round_stochastically(value: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from snugtune.spec.setup import OptimizerName
 State = dict[str, Any]
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8
+MOMENTS = ("exp_avg", "exp_avg_sq")
 # bitsandbytes' own threshold: smaller tensors save nothing in 8 bits.
 _LEAST_FOR_8_BITS = 4096
 _8_BIT_BLOCK = 256
@@ -25,16 +26,20 @@ class Rule(Protocol):
 
 
 class AdamW:
-    """One fused kernel for all the tensors that it is given."""
+    """One fused kernel for all the tensors that it is given. Its state has the names of torch's own."""
+
+    @staticmethod
+    def start(value: Tensor, state: State) -> None:
+        if not state:
+            state.update({key: torch.zeros_like(value, dtype=torch.float32) for key in MOMENTS})
+            state["step"] = value.new_zeros((), dtype=torch.float32)
 
     def update(
         self, values: list[Tensor], grads: list[Tensor], states: list[State], lr: float, decay: float
     ) -> None:
         for value, state in zip(values, states, strict=True):
-            if not state:
-                state.update(mean=torch.zeros_like(value), square=torch.zeros_like(value))
-                state["step"] = value.new_zeros((), dtype=torch.float32)
-        means, squares, steps = ([state[key] for state in states] for key in ("mean", "square", "step"))
+            self.start(value, state)
+        means, squares, steps = ([state[key] for state in states] for key in (*MOMENTS, "step"))
         torch._foreach_add_(steps, 1)
         torch._fused_adamw_(
             *(values, grads, means, squares, [], steps),

@@ -14,28 +14,35 @@ from snugtune.step.optimizer import Optimizer, TorchAdamW
 class Step:
     """Never reads a tensor's value. Whoever runs it reads `accumulate`'s result once, and decides the update."""
 
-    def __init__(self, network: Network) -> None:
-        self.network = network
-        setup = network.kit.setup
+    def __init__(self, network: Network, parameters: list[nn.Parameter] | None = None) -> None:
+        """It updates `parameters`, by default all of the network's that are trained."""
+        self.network, setup = network, network.kit.setup
+        parameters = parameters or [each for each in network.parameters() if each.requires_grad]
         is_stock_adamw = setup.path == "stock" and setup.optimizer == "adamw"
-        self.optimizer = TorchAdamW(network) if is_stock_adamw else Optimizer(network)
+        self.optimizer = (TorchAdamW if is_stock_adamw else Optimizer)(network, parameters)
         self._lr = 0.0
         if setup.update_in_backward:
             for parameter in self.optimizer.parameters:
                 parameter.register_post_accumulate_grad_hook(self._update_now)
 
-    def accumulate(self, batches: Sequence[Batch], lr: float, seed: int, loss_scale: float = 1.0) -> Tensor:
-        """The loss for each trained token of all the batches, and the norm of its scaled gradient."""
-        self._lr = lr
-        trained = sum(batch.trained_count for batch in batches)
-        losses = [
-            self.backward(batch, loss_scale / trained, seed + index) for index, batch in enumerate(batches)
-        ]
-        loss = torch.stack(losses).sum() / trained
-        return torch.stack([loss, self._gradient_norm().to(loss.dtype) if self._gradients() else loss * 0])
+    def accumulate(
+        self, batches: Sequence[Batch], lr: float, seed: int, loss_scale: float = 1.0, trained: int = 0
+    ) -> Tensor:
+        """The loss for each trained token, and the norm of its scaled gradient.
 
-    def backward(self, batch: Batch, weight: float, seed: int) -> Tensor:
-        self.network.kit.masks.draw(seed)
+        `trained` counts the whole step's tokens, where these batches are only one process's share of it.
+        """
+        self._lr, trained = lr, trained or sum(batch.trained_count for batch in batches)
+        losses = []
+        for index, batch in enumerate(batches):
+            self.network.kit.masks.draw(seed + index)
+            weight = 0.0 if batch.is_filler else loss_scale / trained
+            loss = self._backward(batch, weight, is_last=index == len(batches) - 1)
+            losses.append(loss * 0 if batch.is_filler else loss)
+        loss = torch.stack(losses).sum() / trained
+        return torch.stack([loss, self._gradient_norm().to(loss) if self._gradients() else loss * 0])
+
+    def _backward(self, batch: Batch, weight: float, is_last: bool) -> Tensor:
         loss = self.network(batch)
         (loss * weight).backward()
         return loss.detach()

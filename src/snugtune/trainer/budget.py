@@ -15,6 +15,20 @@ from snugtune.spec.units import format_size
 # A process cannot touch fresh pages faster than this, which says how soon it could pass a limit.
 _FASTEST_GROWTH, _SHORTEST_WAIT, _LONGEST_WAIT = 4e9, 0.003, 0.1
 _MARGIN_BYTES = 24 * 2**20
+_OUT_OF_MEMORY_WORDS = (
+    *("can't allocate memory", "not enough memory", "out of memory", "alloc_failed", "bad_alloc"),
+    "cannot allocate memory",
+)
+
+
+class OutOfMemoryError(SnugtuneError):
+    pass
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Each allocator and library has its own words for it."""
+    is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_typed or any(words in str(error).lower() for words in _OUT_OF_MEMORY_WORDS)
 
 
 class Budget:
@@ -36,17 +50,19 @@ class Budget:
         try:
             yield
         except (RuntimeError, MemoryError) as error:
-            if not isinstance(
-                error, torch.OutOfMemoryError | MemoryError
-            ) and "can't allocate memory" not in str(error):
+            if not is_out_of_memory(error):
                 raise
             allowed = self._plan.peak_bytes or self._plan.hardware.memory_bytes
-            raise SnugtuneError(
+            raise OutOfMemoryError(
                 f"The run ran out of memory, although it was planned to need {format_size(allowed)}.",
                 f"Close other programs, or plan for less: --memory {0.85 * allowed / 2**30:.2f}GiB",
             ) from error
         finally:
             self._stop()
+
+    def give_back(self) -> None:
+        """Returns what is free, between stages that cut memory up in different ways."""
+        heap.release()
 
     def used_bytes(self) -> int:
         return host.resident_bytes()
@@ -77,6 +93,9 @@ class Budget:
 
 class CudaBudget(Budget):
     """Capping the allocator turns a silent spill into system RAM, on Windows and WSL, into an error."""
+
+    def give_back(self) -> None:
+        torch.cuda.empty_cache()
 
     def used_bytes(self) -> int:
         return torch.cuda.memory_reserved(self._plan.hardware.device) + CUDA_CONTEXT

@@ -1,5 +1,6 @@
-"""A run folder. Nothing in it is ever overwritten."""
+"""A run folder. One run at a time may use it, and only a resumed run replaces anything in it."""
 
+import contextlib
 import itertools
 import os
 import re
@@ -8,77 +9,143 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import filelock
+
 from snugtune.spec.errors import InputError, SnugtuneError
 from snugtune.spec.results import Event
 from snugtune.spec.units import format_size
 
-_OWN_NAMES = ("job.yaml", "plan.json", "events.jsonl", "summary.json", "model", "model.partial", "given-data")
+_OWN_NAMES = (
+    *("job.yaml", "plan.json", "events.jsonl", "summary.json", "report.html", "deepspeed.json"),
+    *("model", "model.partial", "checkpoints", "given-data"),
+)
 
 
 class RunFolder:
-    def __init__(self, out: str | None, model: str) -> None:
-        """Checks that the folder can be used, and makes nothing yet."""
-        self.path = Path(out) if out else _free_name(model)
-        self._is_open = False
+    def __init__(self, out: str | None, model: str, resume: bool = False) -> None:
+        self.path = Path(out) if out else _default_name(model, resume)
+        self._resume, self.is_open = resume, False
         self._waiting: list[Event] = []
-        if taken := [name for name in _OWN_NAMES if os.path.lexists(self.path / name)]:
-            what = "a run" if "job.yaml" in taken else taken[0]
-            raise InputError(
-                f"{self.path} already holds {what}.", "Give another --out, or delete that folder."
-            )
+
+    @property
+    def holds_run(self) -> bool:
+        return (self.path / "job.yaml").is_file()
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps other runs out. If nothing comes to be written, it leaves no folder behind."""
         nearest = nearest_existing(self.path)
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise InputError(
                 f"{self.path} cannot be made: {nearest} is not a writable folder.", "Give another --out."
             )
-
-    def open(self, job_text: str, plan_json: str) -> None:
+        made = list(
+            itertools.takewhile(nearest.__ne__, (self.path.absolute(), *self.path.absolute().parents))
+        )
+        # The system lets go of it when its process dies, however that happens.
+        lock = filelock.FileLock(self.path / ".snugtune.lock", blocking=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(
+                f"Another run is using {self.path}.", "Wait for it, or give another --out."
+            ) from None
         except OSError as error:
             raise InputError(
                 f"{self.path} cannot be made: {error.strerror}.", "Give another --out."
             ) from error
-        self.write("job.yaml", job_text)
-        self.write("plan.json", plan_json)
-        self._is_open = True
-        for event in self._waiting:
-            self.log(event)
+        try:
+            self._refuse_if_taken()
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                Path(lock.lock_file).unlink()
+            lock.release()
+            with contextlib.suppress(OSError):
+                for folder in made:
+                    folder.rmdir()
+
+    def open(self, files: dict[str, str]) -> None:
+        """Writes these files, in order, and the events so far."""
+        for name, text in files.items():
+            self.write(name, text)
+        log = self.path / "events.jsonl"
+        if not self.is_open and log.exists():
+            # A kill may have cut the last line short.
+            with _writing(log), log.open("r+b") as file:
+                file.truncate(file.read().rfind(b"\n") + 1)
+        self.is_open = True
+        while self._waiting:
+            self.log(self._waiting.pop(0))
 
     def write(self, name: str, text: str) -> None:
-        with self._writing(name), (self.path / name).open("x", encoding="utf-8") as file:
-            file.write(text.rstrip("\n") + "\n")
+        with _writing(self.path / name):
+            replace_file(self.path / name, text.rstrip("\n") + "\n")
 
     def log(self, event: Event) -> None:
-        if not self._is_open:
+        if not self.is_open:
             self._waiting.append(event)
             return
-        with self._writing("events.jsonl"), (self.path / "events.jsonl").open("a", encoding="utf-8") as file:
+        with _writing(path := self.path / "events.jsonl"), path.open("a", encoding="utf-8") as file:
             file.write(event.model_dump_json(exclude_none=True) + "\n")
 
-    @contextmanager
-    def new_model_folder(self) -> Iterator[Path]:
-        """It gets its name only once it is whole."""
-        partial = self.path / "model.partial"
-        with self._writing("model"):
-            partial.mkdir()
-            try:
-                yield partial
-            except BaseException:
-                shutil.rmtree(partial, ignore_errors=True)
-                raise
-            partial.rename(self.path / "model")
+    def _refuse_if_taken(self) -> None:
+        if self.holds_run and not self._resume:
+            go_on = "" if (self.path / "summary.json").exists() else "Add --resume to go on with it. "
+            raise InputError(
+                f"{self.path} already holds a run.", f"{go_on}For a new one, give another --out."
+            )
+        if not self.holds_run and (
+            taken := [name for name in _OWN_NAMES if os.path.lexists(self.path / name)]
+        ):
+            raise InputError(
+                f"{self.path} already holds {taken[0]}.", "Give another --out, or delete that folder."
+            )
 
-    @contextmanager
-    def _writing(self, name: str) -> Iterator[None]:
+
+@contextmanager
+def new_model_folder(run_folder: Path) -> Iterator[Path]:
+    """It gets its name only once it is whole."""
+    partial = run_folder / "model.partial"
+    with _writing(run_folder / "model"):
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
         try:
-            yield
-        except FileExistsError as error:
-            raise InputError(f"Another run has taken {self.path}.", "Give another --out.") from error
-        except OSError as error:
-            raise SnugtuneError(
-                f"{self.path / name} cannot be written: {error.strerror}.", "Check the disk."
-            ) from error
+            yield partial
+            for path in partial.iterdir():
+                flush_to_disk(path)
+            partial.rename(run_folder / "model")
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def replace_file(path: Path, text: str) -> None:
+    """Whatever happens, the file is either as it was or whole."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    flush_to_disk(partial)
+    partial.replace(path)
+
+
+def flush_to_disk(path: Path) -> None:
+    is_folder = path.is_dir()
+    # Windows cannot open a folder, and some file systems cannot flush one.
+    with contextlib.suppress(*[OSError] * is_folder):
+        descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        fix = "Check the disk. --resume then goes on from the last checkpoint."
+        raise SnugtuneError(f"{path} cannot be written: {error.strerror}.", fix) from error
 
 
 def nearest_existing(path: Path) -> Path:
@@ -93,8 +160,8 @@ def require_disk(path: Path, needed: int, purpose: str, fix: str) -> None:
         )
 
 
-def _free_name(model: str) -> Path:
+def _default_name(model: str, resume: bool) -> Path:
+    """The model's first free name in runs/, or to resume, its last taken one."""
     stem = re.sub(r"[^\w.-]", "-", Path(model).absolute().name)
-    return next(
-        path for number in itertools.count(1) if not (path := Path("runs") / f"{stem}-{number}").exists()
-    )
+    free = next(number for number in itertools.count(1) if not Path("runs", f"{stem}-{number}").exists())
+    return Path("runs", f"{stem}-{max(1, free - resume)}")

@@ -1,71 +1,63 @@
-"""The training loop, and the rehearsal that comes before it."""
+"""The training loop."""
 
-import math
-import time
-from dataclasses import dataclass, field
+import itertools
+import statistics
+from collections.abc import Iterator
 
 import numpy as np
-import torch
 
 from snugtune.data.corpus import Corpus
-from snugtune.data.packing import Batch, pack
+from snugtune.data.packing import Batch, Ints, share_of
 from snugtune.data.schedule import Schedule
-from snugtune.planner.workload import Sample
 from snugtune.spec.errors import SnugtuneError
-from snugtune.step.step import Step
+from snugtune.step.engines.engine import Engine
+from snugtune.step.recipe import learning_rate
 from snugtune.trainer.progress import Progress
-from snugtune.trainer.recipe import LossScale, clipping_factor, learning_rate
+from snugtune.trainer.state import RunState
 
 
-@dataclass
-class Outcome:
-    losses: list[float] = field(default_factory=list)
-    tokens: int = 0
-    skipped_steps: int = 0
-    seconds: float = 0.0
+class UnsoundStepError(SnugtuneError):
+    pass
 
 
-def train_steps(step: Step, corpus: Corpus, schedule: Schedule, progress: Progress) -> Outcome:
-    kit = step.network.kit
-    job, setup = kit.job, kit.setup
-    token_limit = 2**62 if setup.update_in_backward else setup.micro_batch_tokens
-    outcome, scale, started = Outcome(), LossScale(setup.dtype == "fp16"), time.perf_counter()
-    for number, indices in enumerate(schedule):
-        groups = pack(corpus.sizes[indices], token_limit, padded=setup.path == "stock")
-        batches = [Batch.of(corpus, indices[group]) for group in groups]
+def train_steps(
+    engine: Engine, corpus: Corpus, schedule: Schedule, state: RunState, progress: Progress
+) -> Iterator[None]:
+    """Goes on from `state`, keeps it up to date, and yields after each step."""
+    job, setup = engine.network.kit.job, engine.network.kit.setup
+    for number, rows in itertools.islice(enumerate(schedule), state.steps, None):
+        tokens, _, trained = corpus.sizes[rows].sum(0).tolist()
         lr = learning_rate(job, number, schedule.steps)
         # From the step's number alone, so that no step depends on how much randomness earlier ones used.
         seed = int(np.random.default_rng([job.seed, number, 1]).integers(2**62))
-        torch.manual_seed(seed)
-        loss, scaled_norm = step.accumulate(batches, lr, seed, scale.value).tolist()
-        norm = scaled_norm / scale.value
-        is_skipped = not math.isfinite(norm)
-        if not math.isfinite(loss) or (is_skipped and not scale.back_off()):
-            raise SnugtuneError(
-                f"The loss or its gradient is not finite at step {number + 1}.",
-                f"Lower --lr, which is {job.lr}."
-                + (" Or add: --set dtype=fp32" if setup.dtype == "fp16" else ""),
-            )
-        if is_skipped:
-            step.discard_gradients()
-        else:
-            step.update(clipping_factor(job, norm) / scale.value)
-            scale.note_good_step()
-        outcome.losses.append(loss)
-        outcome.tokens += sum(batch.token_count for batch in batches)
-        outcome.skipped_steps += is_skipped
-        progress.step_done(
-            outcome.tokens, loss=loss, lr=lr, grad_norm=None if is_skipped else norm, skipped=is_skipped
+        update = engine.take(
+            list(own_batches(engine, corpus, rows, setup.update_in_backward)), trained, lr, seed
         )
-    kit.device.synchronize()
-    outcome.seconds = time.perf_counter() - started
-    return outcome
+        if not update.is_sound:
+            message = f"The loss or its gradient is not finite at step {number + 1}."
+            raise UnsoundStepError(message, _likely_cause(engine, state))
+        if number + 1 == schedule.steps:
+            engine.network.kit.device.synchronize()
+        state.losses.append(update.loss)
+        state.tokens += tokens
+        state.skipped_steps += update.is_skipped
+        norm = None if update.is_skipped else update.gradient_norm
+        progress.step_done(loss=update.loss, lr=lr, grad_norm=norm, skipped=update.is_skipped)
+        yield
 
 
-def rehearse(step: Step, sample: Sample) -> None:
-    """Meets the run's peak of memory now, with optimizer state in place, and changes no weight."""
-    step.prime(with_gradients=sample.accumulates)
-    # With a learning rate of zero, an update during backward changes nothing.
-    step.accumulate([Batch.of_sizes(sample.worst[0])], lr=0.0, seed=0, loss_scale=0.0)
-    step.discard_gradients()
-    step.optimizer.states.clear()
+def own_batches(engine: Engine, corpus: Corpus, rows: Ints, undivided: bool = False) -> Iterator[Batch]:
+    setup, group = engine.network.kit.setup, engine.group
+    limit = 2**62 if undivided else setup.micro_batch_tokens
+    return share_of(corpus, rows, limit, setup.path == "stock", group.rank, group.size)
+
+
+def _likely_cause(engine: Engine, state: RunState) -> str:
+    job, setup, losses = engine.network.kit.job, engine.network.kit.setup, state.losses
+    has_risen = len(losses) > 1 and losses[-1] > 1.5 * statistics.median(losses[: len(losses) // 2])
+    if setup.dtype == "fp16" and not has_risen:
+        return "Most likely a value passed fp16's range. Add: --set dtype=fp32"
+    if not losses:
+        return "Nothing had been learned yet, so most likely the model's weights are damaged."
+    rise = f"The loss had risen from {losses[0]:.3g} to {losses[-1]:.3g}. " if has_risen else ""
+    return f"{rise}Most likely the learning rate is too high. Lower --lr, which is {job.lr}."

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from snugtune.data.packing import Batch
 from snugtune.models.network import Network
+from snugtune.step.engines.group import Group
 from snugtune.trainer.budget import Budget
+from snugtune.trainer.state import RunState
 
 _SECONDS_BETWEEN_REPORTS = 0.25
 # A layer's backward pass, with any recomputation, against its forward pass.
@@ -19,13 +21,13 @@ Emit = Callable[..., None]
 
 
 class Progress:
-    def __init__(self, emit: Emit, budget: Budget) -> None:
-        self._emit, self._budget = emit, budget
+    def __init__(self, emit: Emit, budget: Budget, state: RunState, group: Group) -> None:
+        self._emit, self._budget, self._state, self._group = emit, budget, state, group
         self._started = self._reported = time.perf_counter()
-        self._steps, self._tokens, self._tokens_per_layer = 0, 0.0, 0.0
+        self._tokens, self._tokens_per_layer = float(state.tokens), 0.0
 
-    def step_done(self, tokens: int, **figures: Any) -> None:
-        self._steps, self._tokens = self._steps + 1, tokens
+    def step_done(self, **figures: Any) -> None:
+        self._tokens, self._state.seconds = self._state.tokens, time.perf_counter() - self._started
         self._report("step", **figures)
 
     @contextmanager
@@ -34,7 +36,9 @@ class Progress:
         layers = network.layers()
 
         def start(_: Network, inputs: tuple[Batch]) -> None:
-            self._tokens_per_layer = inputs[0].token_count / max(1, len(layers)) / (1 + _BACKWARD_WEIGHT)
+            # Every process gets about as many tokens.
+            tokens = inputs[0].token_count * self._group.size * network.training
+            self._tokens_per_layer = tokens / max(1, len(layers)) / (1 + _BACKWARD_WEIGHT)
 
         def passed(_layer: Any, _inputs: Any, output: Any) -> None:
             self._advance(1)
@@ -46,7 +50,8 @@ class Progress:
             network.register_forward_pre_hook(start),
             *(layer.register_forward_hook(passed) for layer in layers),
         ]
-        self._started = self._reported = time.perf_counter()
+        self._reported = time.perf_counter()
+        self._started = self._reported - self._state.seconds
         try:
             yield
         finally:
@@ -54,6 +59,7 @@ class Progress:
                 hook.remove()
 
     def _advance(self, weight: float) -> None:
+        self._group.pulse += 1
         self._tokens += weight * self._tokens_per_layer
         if time.perf_counter() - self._reported > _SECONDS_BETWEEN_REPORTS:
             self._report("progress")
@@ -63,7 +69,7 @@ class Progress:
         seconds, memory = self._reported - self._started, self._budget.used_bytes()
         self._emit(
             kind,
-            step=self._steps,
+            step=self._state.steps,
             tokens=int(self._tokens),
             train_seconds=seconds,
             memory_bytes=memory,

@@ -5,11 +5,12 @@ from typing import Annotated, Any
 import typer
 
 import snugtune
-from snugtune.cli.options import JOB_FLAGS, Data, Json, Model, checked, with_flags
+from snugtune.cli.options import JOB_FLAGS, SAVING, Data, Json, Model, checked, with_flags
 from snugtune.cli.streams import open_console, stdout_kept_clean
+from snugtune.spec.torchrun import is_follower
 
 
-@with_flags(JOB_FLAGS)
+@with_flags(JOB_FLAGS + SAVING)
 def train(
     model: Model,
     data: Data = None,
@@ -25,4 +26,5 @@ def train(
     options = checked(model, options | {"data": data, "out": out})
     with stdout_kept_clean(), RunDisplay(open_console(stderr=True)) as display:
         result = snugtune.train(model, on_event=display, **options)
-    print(result.model_dump_json()) if json else show_result(open_console(), result)
+    if not is_follower():
+        print(result.model_dump_json()) if json else show_result(open_console(), result)

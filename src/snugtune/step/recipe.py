@@ -18,8 +18,13 @@ def learning_rate(job: Job, step: int, steps: int) -> float:
     return job.lr * shares[job.schedule]
 
 
+def clipping_limit(job: Job) -> float:
+    """Zero for none."""
+    return 1.0 if job.max_grad_norm is None else job.max_grad_norm
+
+
 def clipping_factor(job: Job, norm: float) -> float:
-    limit = 1.0 if job.max_grad_norm is None else job.max_grad_norm
+    limit = clipping_limit(job)
     return min(1.0, limit / (norm + 1e-6)) if limit else 1.0
 
 
@@ -31,16 +36,16 @@ class LossScale:
     def __init__(self, is_fp16: bool) -> None:
         self._is_dynamic = is_fp16
         self.value = FIRST_LOSS_SCALE if is_fp16 else 1.0
-        self._good_steps = 0
+        self.good_steps = 0
 
     def back_off(self) -> bool:
         """False when there is no lower scale to try."""
         if not self._is_dynamic or self.value <= 2**-8:
             return False
-        self.value, self._good_steps = self.value / 4, 0
+        self.value, self.good_steps = self.value / 4, 0
         return True
 
     def note_good_step(self) -> None:
-        self._good_steps += 1
-        if self._is_dynamic and self._good_steps % self._STEPS_BEFORE_GROWTH == 0:
+        self.good_steps += 1
+        if self._is_dynamic and self.good_steps % self._STEPS_BEFORE_GROWTH == 0:
             self.value = min(2 * self.value, 2.0**24)

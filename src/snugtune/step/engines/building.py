@@ -1,0 +1,29 @@
+"""From a setup to its engine, with the model loaded."""
+
+import importlib
+
+from snugtune.models.assemble import assemble
+from snugtune.models.checkpoint import Checkpoint
+from snugtune.models.source import ModelSource
+from snugtune.ops.device import Device
+from snugtune.spec.job import Job
+from snugtune.spec.setup import Setup
+from snugtune.step.engines.engine import Engine
+from snugtune.step.engines.group import Group
+
+# Each is imported only when it is wanted, since their libraries are slow to import or may be missing.
+_ENGINES = {"local": "engine.Engine", "ddp": "ddp.Ddp", "fsdp": "fsdp.Fsdp", "deepspeed": "zero.Zero"}
+
+
+def build_engine(
+    source: ModelSource,
+    job: Job,
+    setup: Setup,
+    device: Device,
+    group: Group,
+    new_token_ids: tuple[int, ...] = (),
+) -> Engine:
+    module, name = _ENGINES[setup.engine].split(".")
+    kind: type[Engine] = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+    shard = kind.sharder(job, setup, device)
+    return kind(assemble(source, job, setup, device, Checkpoint(source.name), new_token_ids, shard), group)

@@ -1,0 +1,39 @@
+"""Ctrl-C and SIGTERM as a request to save and stop."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from snugtune.spec.errors import StoppedError
+
+
+@contextmanager
+def handlers_restored(numbers: Iterable[int]) -> Iterator[bool]:
+    """Gives whether handlers can be set at all, which only the main thread may do."""
+    is_main = threading.current_thread() is threading.main_thread()
+    earlier = {number: signal.getsignal(number) for number in numbers if is_main}
+    try:
+        yield is_main
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+@contextmanager
+def stop_requests(on_request: Callable[[int], None] | None = None) -> Iterator[list[int]]:
+    """Gives the signals that have come. A second Ctrl-C does not wait."""
+    received: list[int] = []
+
+    def handle(number: int, _frame: object) -> None:
+        if received and number == signal.SIGINT:
+            raise StoppedError("Stopped at once.", "--resume goes on from the last checkpoint.", number)
+        received.append(number)
+        if on_request:
+            on_request(number)
+
+    numbers = signal.SIGINT, signal.SIGTERM
+    with handlers_restored(numbers) as can_handle:
+        for number in numbers if can_handle else ():
+            signal.signal(number, handle)
+        yield received

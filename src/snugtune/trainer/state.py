@@ -1,0 +1,50 @@
+"""What a run is told to do, and how far it has come. Both pass between processes as JSON."""
+
+from pydantic import BaseModel
+
+from snugtune.spec.base import Spec
+from snugtune.spec.job import Job
+from snugtune.spec.plan import Plan
+from snugtune.spec.saving import Saving
+
+
+class DataStamp(Spec):
+    """Tells whether two commands would train on the very same tokens."""
+
+    examples: int
+    held_out: int
+    tokens: int
+    digest: str
+
+
+class RunState(BaseModel):
+    """With the engine's tensors it is all that a resumed run needs: rows, rates and random state each follow
+    from the step's number."""
+
+    format_version: int = 1
+    data: DataStamp
+    losses: list[float] = []
+    tokens: int = 0
+    skipped_steps: int = 0
+    seconds: float = 0.0
+    # fp16's loss scale, and the steps since it last fell.
+    loss_scale: tuple[float, int] | None = None
+    held_out_losses: dict[int, float] = {}
+    # The step whose weights are kept for having the lowest of those.
+    best_step: int | None = None
+    peak_bytes: int = 0
+
+    @property
+    def steps(self) -> int:
+        return len(self.losses)
+
+
+class Order(Spec):
+    # With its defaults resolved.
+    job: Job
+    plan: Plan
+    saving: Saving
+    out: str
+    data: DataStamp
+    # The name of a verified checkpoint.
+    start_from: str | None = None

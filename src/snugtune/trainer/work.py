@@ -1,0 +1,150 @@
+"""What every process does in a run: load, train and save."""
+
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from snugtune.data.packing import Batch
+from snugtune.data.prepare import Prepared
+from snugtune.models.assemble import assemble
+from snugtune.models.checkpoint import Checkpoint
+from snugtune.models.saving import save_model
+from snugtune.models.source import ModelSource
+from snugtune.ops.device import Device
+from snugtune.planner.workload import Workload
+from snugtune.spec.errors import StoppedError
+from snugtune.step.engines.building import build_engine
+from snugtune.step.engines.engine import Engine
+from snugtune.step.engines.group import Fetch, Group
+from snugtune.trainer.budget import Budget, is_out_of_memory
+from snugtune.trainer.checkpoints import Checkpoints
+from snugtune.trainer.curve import Curve
+from snugtune.trainer.folder import new_model_folder
+from snugtune.trainer.keeping import Keeper
+from snugtune.trainer.loop import UnsoundStepError, train_steps
+from snugtune.trainer.progress import Emit, Progress
+from snugtune.trainer.signals import stop_requests
+from snugtune.trainer.state import Order, RunState
+from snugtune.use.evaluate import check_fast_path
+
+TRAINING = "Training"
+# Processes that pass no layer for this long, or for ten planned steps, are taken to hang.
+_LEAST_PATIENCE_SECONDS = 60
+
+
+class Work:
+    def __init__(
+        self, order: Order, source: ModelSource, data: Prepared, workload: Workload, group: Group, emit: Emit
+    ) -> None:
+        self._order, self._source, self._data, self._workload = order, source, data, workload
+        self._group, self._emit = group, emit
+        self._checkpoints = Checkpoints(Path(order.out))
+
+    def do(self, device: Device, budget: Budget) -> RunState:
+        order = self._order
+        state = self._checkpoints.state(order.start_from) if order.start_from else RunState(data=order.data)
+        gpus = [device.torch.index] if device.torch.type == "cuda" else []
+        with budget.kept(), torch.random.fork_rng(gpus):
+            engine = self._load(device)
+            budget.give_back()
+            if (sample := self._workload.sample(order.plan.setup)).is_worth_rehearsing:
+                self._emit("stage", stage="Rehearsing the largest batch")
+                engine.rehearse(map(Batch.of_sizes, sample.worst), sample.accumulates)
+            if order.start_from:
+                engine.restore(self._checkpoints.tensors(order.start_from))
+                engine.scale.value, engine.scale.good_steps = state.loss_scale or (engine.scale.value, 0)
+            with stop_requests() as signals:
+                self._emit("stage", stage=TRAINING)
+                self._train(engine, state, budget, signals)
+                self._emit("stage", stage="Saving")
+                engine.optimizer.states.clear()
+                budget.give_back()
+                state.peak_bytes = max(state.peak_bytes, round(self._group.max(budget.peak_bytes())[0]))
+                self._save(engine, state)
+                if number := int(self._group.max(max(signals, default=0))[0]):
+                    raise StoppedError("Stopped with the model saved.", "--resume finishes the run.", number)
+        return state
+
+    def _load(self, device: Device) -> Engine:
+        job, setup, source, data = self._order.job, self._order.plan.setup, self._source, self._data
+        self._emit("stage", stage="Loading the model")
+        if setup.path == "fast" and setup.shards_weights and self._group.leads:
+            # The model's own forward cannot run on shards, so its first layers stand in for it.
+            few = (
+                source.with_depth(1),
+                job,
+                setup.on_one_device().model_copy(update={"checkpointed_layers": 0}),
+            )
+            check_fast_path(assemble(*few, device, Checkpoint(source.name)), data.train)
+        engine = build_engine(source, job, setup, device, self._group, data.new_token_ids)
+        if setup.path == "fast" and not setup.shards_weights:
+            check_fast_path(engine.network, data.train)
+        return engine
+
+    def _train(self, engine: Engine, state: RunState, budget: Budget, signals: list[int]) -> None:
+        plan, data, group = self._order.plan, self._data, self._group
+        keeper, progress = (
+            Keeper(engine, self._order, state, self._emit),
+            Progress(self._emit, budget, state, group),
+        )
+        checks = self._workload.checks(self._order.job)
+        curve = (
+            Curve(engine, data.held_out, checks, state, keeper, self._emit)
+            if data.held_out and checks
+            else None
+        )
+        steps = train_steps(engine, data.train, self._workload.schedule, state, progress)
+        group.patience = max(_LEAST_PATIENCE_SECONDS, 10 * (plan.seconds or 3600) / plan.steps)
+        try:
+            with progress.following(engine.network):
+                for _ in () if curve and curve.has_stalled else steps:
+                    if curve:
+                        curve.after_step(is_last=state.steps == plan.steps)
+                    is_due, number = group.max(keeper.is_due, max(signals, default=0))
+                    if is_due or number:
+                        keeper.save()
+                    if number:
+                        raise StoppedError(
+                            f"Stopped at step {state.steps}.", self._how_to_go_on(keeper), int(number)
+                        )
+                    if curve and curve.has_stalled:
+                        break
+        except UnsoundStepError as error:
+            self._rescue(engine, keeper)
+            kept = f" The state of step {keeper.saved_step} is in {self._checkpoints.path}." * bool(
+                keeper.saved_step
+            )
+            raise UnsoundStepError(error.message + kept, error.fix) from None
+        except (RuntimeError, MemoryError) as error:
+            # Other processes would be waiting in the middle of the step.
+            if is_out_of_memory(error) and group.size == 1:
+                # Its frames hold the failed step's activations.
+                error.__traceback__ = None
+                self._rescue(engine, keeper)
+            raise
+        group.patience = None
+        if curve:
+            curve.finish()
+
+    def _rescue(self, engine: Engine, keeper: Keeper) -> None:
+        """Saves the state from before the step that failed, if that is still what the engine holds."""
+        engine.discard_gradients()
+        if engine.is_intact:
+            keeper.save()
+
+    def _how_to_go_on(self, keeper: Keeper) -> str:
+        return f"To go on from step {keeper.saved_step}, run: snugtune train {self._order.out} --resume"
+
+    def _save(self, engine: Engine, state: RunState) -> None:
+        def write(fetches: dict[int, Fetch]) -> None:
+            def whole(tensor: torch.Tensor) -> torch.Tensor:
+                return fetches[id(tensor)]() if id(tensor) in fetches else tensor
+
+            with new_model_folder(Path(self._order.out)) as folder:
+                save_model(engine.network, self._source, self._data.stop_ids, folder, whole)
+                self._data.tokenizer.save_pretrained(folder)
+                self._checkpoints.mark_finished(state)
+
+        parameters = engine.network.parameters()
+        self._group.lend({id(each): partial(engine.whole, each) for each in parameters}, write)

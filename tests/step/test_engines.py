@@ -1,0 +1,97 @@
+"""Every engine on two real gloo processes learns what one process learns, and reads the state that it saves."""
+
+import json
+import subprocess
+import sys
+
+import engine_rank
+import pytest
+import torch
+
+from snugtune.step.engines.group import Group
+
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed needs Linux"),
+    pytest.mark.xdist_group("engines"),
+]
+
+ZERO = {"engine": "deepspeed", "bucket_size": 3000}
+BOTH = {"offload_optimizer": True, "offload_parameters": True}
+ENGINES = {
+    "ddp": {"engine": "ddp"},
+    "fsdp": {"engine": "fsdp"},
+    "fsdp-offload": {"engine": "fsdp", **BOTH},
+    "zero2": {**ZERO, "zero_stage": 2},
+    "zero2-offload": {**ZERO, "zero_stage": 2, "offload_optimizer": True},
+    "zero3": {**ZERO, "zero_stage": 3},
+    "zero3-offload": {**ZERO, "zero_stage": 3, **BOTH},
+}
+BF16 = {"dtype": "bf16", "storage": "bf16"}
+STOCK = {"path": "stock", "attention": "eager"}
+# For each: the engine, the family, the method, and more of the setup.
+CASES = {
+    f"{engine}-{family}-{method}": (engine, family, method, {})
+    for engine in ENGINES
+    for family in ("flan-t5", "llama3")
+    for method in ("lora", "full")
+}
+CASES |= {
+    f"{engine}-nf4": (engine, "flan-t5", "lora", {"quantize": "nf4"}) for engine in ("ddp", "fsdp", "zero2")
+}
+CASES |= {f"{engine}-stock": (engine, "llama3", "lora", STOCK) for engine in ("ddp", "fsdp", "zero3")}
+CASES |= {
+    "fsdp-int8": ("fsdp", "gpt2", "lora", {"quantize": "int8", "storage": "bf16"}),
+    "fsdp-bf16": ("fsdp", "t5", "full", BF16),
+    "zero3-bf16": ("zero3", "gemma2", "lora", BF16),
+    "zero2-bf16": ("zero2-offload", "t5", "full", BF16),
+    "zero3-gpt2": ("zero3", "gpt2", "full", {"feed_forward_tile": 16}),
+    "ddp-galore": ("ddp", "t5", "galore", {"optimizer": "adafactor"}),
+}
+
+
+@pytest.fixture(scope="module")
+def cases(tiny_model):
+    common = {"processes": 2, "checkpointed_layers": 1, "loss_chunk": 64, "micro_batch_tokens": 48}
+    return {
+        name: {
+            "folder": tiny_model(family),
+            "job": {"method": method},
+            "setup": common | ENGINES[engine] | more,
+        }
+        for name, (engine, family, method, more) in CASES.items()
+    }
+
+
+@pytest.fixture(scope="module")
+def results(cases, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("engines")
+    (folder / "cases.json").write_text(json.dumps(cases))
+    ranks = [subprocess.Popen([sys.executable, engine_rank.__file__, str(rank), folder]) for rank in (0, 1)]
+    try:
+        for rank in ranks:
+            rank.wait(timeout=600)
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return folder
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_two_ranks_learn_as_one_process_does(cases, results, name):
+    first, second = (json.loads((results / f"{name}.{rank}.json").read_text()) for rank in (0, 1))
+    alone = engine_rank.build(cases[name], Group())
+    setup = cases[name]["setup"]
+    expected = engine_rank.learn(alone, engine_rank.STEPS[:2]) + engine_rank.learn(
+        alone, engine_rank.STEPS[2:]
+    )
+    # Losses, gradient norms and held-out sums. bf16 rounds by how tokens are packed.
+    tolerance = 0.05 if setup.get("dtype") == "bf16" else 1e-3
+    assert first["figures"] == second["figures"] == pytest.approx(expected, rel=tolerance)
+    is_sharded = setup["engine"] == "fsdp" or setup.get("zero_stage") == 3
+    whole = sum(each.numel() for each in alone.network.parameters())
+    assert first["held"] / whole == pytest.approx(0.5 if is_sharded else 1, abs=0.02)
+
+    # One process can take over from any engine.
+    heir = engine_rank.build(cases[name], Group())
+    heir.restore(torch.load(results / f"{name}.pt").items())
+    assert engine_rank.learn(heir, engine_rank.STEPS[2:]) == pytest.approx(expected[5:], rel=tolerance)
