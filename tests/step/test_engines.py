@@ -1,5 +1,6 @@
 """Every engine on two real gloo processes learns what one process learns, and reads the state that it saves."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import sys
 import engine_rank
 import pytest
 import torch
+from tiny import save_tiny_model
 
 from snugtune.step.engines.group import Group
 
@@ -50,7 +52,13 @@ CASES |= {
 
 
 @pytest.fixture(scope="module")
-def cases(tiny_model):
+def cases(tmp_path_factory):
+    # Two layers in all, since each exchange between processes takes far longer than its arithmetic.
+    @functools.cache
+    def tiny_model(family):
+        depth = {"num_layers": 1} if "t5" in family else {"num_hidden_layers": 2}
+        return save_tiny_model(family, tmp_path_factory.mktemp(family), **depth)
+
     common = {"processes": 2, "checkpointed_layers": 1, "loss_chunk": 64, "micro_batch_tokens": 48}
     return {
         name: {
@@ -63,13 +71,13 @@ def cases(tiny_model):
 
 
 @pytest.fixture(scope="module")
-def results(cases, tmp_path_factory):
+def results(cases, tmp_path_factory, request):
+    chosen = [item.callspec.params["name"] for item in request.session.items if item.module is request.module]
     folder = tmp_path_factory.mktemp("engines")
-    (folder / "cases.json").write_text(json.dumps(cases))
+    (folder / "cases.json").write_text(json.dumps({name: cases[name] for name in chosen}))
     ranks = [subprocess.Popen([sys.executable, engine_rank.__file__, str(rank), folder]) for rank in (0, 1)]
     try:
-        for rank in ranks:
-            rank.wait(timeout=600)
+        assert [rank.wait(timeout=600) for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()

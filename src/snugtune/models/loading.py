@@ -31,6 +31,8 @@ class _Frozen:
     linear: Linear
     shape: Shape
     format: Format
+    # Whether the checkpoint has it the other way round.
+    is_transposed: bool = False
 
 
 class Loader:
@@ -109,7 +111,13 @@ class Loader:
             if quantized is not None:
                 # bitsandbytes stores every weight as (out, in), GPT-2's too.
                 found.append(
-                    _Frozen(weight_name, linear, (linear.out_features, linear.in_features), quantized)
+                    _Frozen(
+                        weight_name,
+                        linear,
+                        (linear.out_features, linear.in_features),
+                        quantized,
+                        linear.transposed,
+                    )
                 )
             elif self._setup.stream_from == "ram":
                 found.append(_Frozen(weight_name, linear, shape, Plain(self._storage)))
@@ -162,7 +170,7 @@ class Loader:
             return
         entry = self._entry(frozen.name)
         if entry.dtype.is_floating_point:
-            is_transposed = frozen.linear.transposed
+            is_transposed = frozen.is_transposed
             weight = self._checkpoint.read(
                 self._entry(frozen.name, frozen.shape[::-1] if is_transposed else frozen.shape)
             )

@@ -27,8 +27,8 @@ from snugtune.step.engines.zero_config import zero_config
 from snugtune.step.optimizer import decay_groups
 from snugtune.step.rules import BETAS, EPSILON, MOMENTS, AdamW
 
-# These read their children's weights without calling them, so stage 3 must fetch each as a whole.
-_LEAVES = (Layer, RmsNorm, LayerNorm, HeadLoss, ScaledEmbedding)
+# These read their children's weights without calling them.
+_READERS = (RmsNorm, LayerNorm, HeadLoss, ScaledEmbedding)
 
 deepspeed.utils.logger.setLevel(logging.ERROR)
 # On a CPU, DeepSpeed would spend a minute compiling this, and only its own launcher turns it on.
@@ -39,9 +39,8 @@ class Zero(Engine):
     def __init__(self, network: Network, group: Group) -> None:
         super().__init__(network, group)
         job, setup = network.kit.job, network.kit.setup
-        for module in network.modules():
-            if isinstance(module, _LEAVES):
-                states.set_z3_leaf_module(module, True)
+        if setup.shards_weights:
+            _tell_what_to_gather(network)
         parameters = self.optimizer.parameters
         decays = [job.weight_decay * (len(getattr(each, "ds_shape", each.shape)) > 1) for each in parameters]
         self._adamw = torch.optim.AdamW(
@@ -153,3 +152,21 @@ class Zero(Engine):
     def _set_steps(self, count: int) -> None:
         for state in self._adamw.state.values():
             state["step"].fill_(count)
+
+
+def _tell_what_to_gather(module: nn.Module) -> None:
+    """Stage 3 gathers a module's own weights when it is called, and every process must call alike."""
+    if isinstance(module, Layer):
+        # As a whole, since the calls inside it follow each process's own count of tiles.
+        states.set_z3_leaf_module(module, True)
+        module.register_forward_pre_hook(_needing_gradient)
+        return
+    for parameter in module.parameters() if isinstance(module, _READERS) else ():
+        deepspeed.zero.register_external_parameter(module, parameter)
+    for child in module.children():
+        _tell_what_to_gather(child)
+
+
+def _needing_gradient(_layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A leaf's gradients are sent once its input has one, which after a frozen embedding would be at once."""
+    return inputs if inputs[0].requires_grad else (inputs[0].detach().requires_grad_(), *inputs[1:])
