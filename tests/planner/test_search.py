@@ -26,16 +26,6 @@ LLAMA = {
 T5 = {"model_type": "t5", "d_model": 1024, "d_ff": 4096, "num_layers": 6, "num_heads": 16}
 
 
-@pytest.fixture(scope="module")
-def shaped(tmp_path_factory):
-    def make(config):
-        folder = tmp_path_factory.mktemp("shape")
-        (folder / "config.json").write_text(json.dumps(config))
-        return folder
-
-    return make
-
-
 def pricer_for(model, **options):
     from snugtune.models.source import ModelSource
 
@@ -177,7 +167,7 @@ def test_when_nothing_fits_the_remedies_do(command, shaped):
 
 
 def test_longest_fits_and_a_tenth_more_does_not(shaped):
-    options = {"gpu": "T4", "memory": "4GiB", "quantize": "none", "optimizer": "adamw"}
+    options = {"gpu": "T4", "memory": "1.7GiB", "quantize": "none", "optimizer": "adamw"}
     plan = snugtune.plan(shaped(LLAMA), longest=True, **options)
     assert plan.fits and "beyond-model-length" in [each.code for each in plan.findings]
     assert not snugtune.plan(shaped(LLAMA), max_length=int(1.1 * plan.max_length), **options).fits

@@ -3,6 +3,7 @@
 import mmap
 import statistics
 import time
+import timeit
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -20,24 +21,28 @@ from snugtune.planner.recorder import Recorder
 from snugtune.planner.timing import launches
 from snugtune.spec.hardware import Hardware, Rates
 
-_MAX_AGE_SECONDS = 30 * 86400
-_PROBE_SECONDS, _ROUNDS = 0.03, 3
+# What to call, and the floating-point operations of one call.
+Probe = tuple[Callable[[], object], int]
+
+# Figures from a machine that was busy with something else would mislead later plans, so they soon lapse.
+_MAX_AGE_SECONDS = {"rates": 30 * 86400, "busy-rates": 600}
+_PROBE_SECONDS, _SLOW_PROBE_SECONDS, _ROUNDS = 0.03, 0.003, 3
 # In a real CPU step each operation also wakes the threads, and finds its code pushed out of the caches.
 _COLD_LAUNCH_FACTOR = 2.5
 
 
 def rates_of(hardware: Hardware) -> Rates:
     assert hardware.device is not None
-    key = cache.key("rates", hardware.name, hardware.device, torch.get_num_threads())
-    if saved := cache.load(key, _MAX_AGE_SECONDS):
-        return Rates(**saved)
+    machine = hardware.name, hardware.device, torch.get_num_threads()
+    for kind, age in _MAX_AGE_SECONDS.items():
+        if saved := cache.load(cache.key(kind, machine), age):
+            return Rates(**saved)
     started, processor_started = time.perf_counter(), time.process_time()
     with torch.random.fork_rng(devices=[]):
         rates = _measure_cpu() if hardware.kind == "cpu" else _measure_gpu(hardware)
-    # Figures from a machine that was busy with something else would mislead every later plan.
     cores_had = (time.process_time() - processor_started) / (time.perf_counter() - started)
-    if hardware.kind != "cpu" or cores_had > 0.7 * torch.get_num_threads():
-        cache.save(key, rates.model_dump())
+    was_busy = hardware.kind == "cpu" and cores_had < 0.7 * torch.get_num_threads()
+    cache.save(cache.key("busy-rates" if was_busy else "rates", machine), rates.model_dump())
     return rates
 
 
@@ -49,12 +54,33 @@ def slowdown_now(rates: Rates, kernel: str) -> float:
     return rates.matmul_flops[kernel] * seconds / flops
 
 
-def _product_probe(kernel: str) -> tuple[Callable[[], object], int]:
+def _product_probe(kernel: str) -> Probe:
     """A product and the one that its gradient takes, by a key of `Rates.matmul_flops`."""
     matmul = Matmul(kernel="onednn") if kernel == "onednn" else Matmul(TORCH_DTYPES[kernel])  # type: ignore[index]
-    # Without hardware for it, fp16 is a hundred times slower.
-    x, weight = (torch.randn(rows, 768).to(matmul.dtype) for rows in (32 if kernel == "fp16" else 512, 768))
-    return lambda: matmul(matmul(x, weight.t()), weight), 4 * len(x) * weight.numel()
+    weight = torch.randn(768, 768).to(matmul.dtype)
+
+    def of_size(rows: int) -> Probe:
+        x = torch.randn(rows, 768).to(matmul.dtype)
+        return lambda: matmul(matmul(x, weight.t()), weight), 4 * rows * weight.numel()
+
+    return _largest_quick(of_size, (2, 32, 512), is_sure=matmul.dtype == torch.float32)
+
+
+def _attention_probe(dtype: torch.dtype) -> Probe:
+    def of_size(length: int) -> Probe:
+        query = torch.randn(1, 4, length, 64).to(dtype).requires_grad_()
+        return partial(_attend, query), 7 * query.numel() * length
+
+    return _largest_quick(of_size, (32, 128, 512), is_sure=dtype == torch.float32)
+
+
+def _largest_quick(of_size: Callable[[int], Probe], sizes: tuple[int, ...], is_sure: bool) -> Probe:
+    """Without hardware for them, 16 bits are up to a hundred times slower, and then a small probe tells enough."""
+    for size in () if is_sure else sizes[:-1]:
+        probe = of_size(size)
+        if min(timeit.repeat(probe[0], number=1, repeat=3)) > _SLOW_PROBE_SECONDS:
+            return probe
+    return of_size(sizes[-1])
 
 
 def _time_all(probes: dict[str, Callable[[], object]], device: Device) -> dict[str, float]:
@@ -101,13 +127,7 @@ def _measure_cpu() -> Rates:
     for kernel in kernels:
         probes[kernel], flops[kernel] = _product_probe(kernel)
     for name, dtype in TORCH_DTYPES.items():
-        query = (
-            torch.randn(1, 2 if name == "fp16" else 4, 128 if name == "fp16" else 512, 64)
-            .to(dtype)
-            .requires_grad_()
-        )
-        probes[f"attention {name}"] = partial(_attend, query)
-        flops[f"attention {name}"] = 7 * query.numel() * query.shape[2]
+        probes[f"attention {name}"], flops[f"attention {name}"] = _attention_probe(dtype)
 
     # Together beyond the caches, as a micro-batch's activations are.
     blocks = [torch.ones(2**19) for _ in range(36)]
