@@ -189,7 +189,9 @@ print(snugtune.train(**json.loads(sys.argv[1]), on_event=squeeze).model_dump_jso
     whole = snugtune.train(model, rows, out=tmp_path / "whole", **job)
     options = json.dumps({"model": model, "data": rows, "out": str(tmp_path / "run"), **job})
     taken = str(whole.plan.memory["activations"] // 2)
-    done = subprocess.run([sys.executable, "-c", script, options, taken], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script, options, taken], capture_output=True, text=True, timeout=150
+    )
     assert done.returncode == 0, done.stderr
     squeezed = snugtune.TrainResult.model_validate_json(done.stdout)
     assert (

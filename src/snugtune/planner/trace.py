@@ -54,8 +54,9 @@ def trace(
     if setup.path == "stock":
         # Autocast and transformers' own choices need tensors that claim a real device.
         mode = make_fake(network)
+    step = Step(network)
     with mode:
-        return record(Step(network), sample)
+        return record(step, sample)
 
 
 def record(step: Step, sample: Sample) -> Trace:

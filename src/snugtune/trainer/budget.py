@@ -1,5 +1,7 @@
 """Holding a run to the memory that its plan promised, and measuring what it took."""
 
+import contextlib
+import mmap
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +16,7 @@ from snugtune.spec.units import format_size
 
 # A process cannot touch fresh pages faster than this, which says how soon it could pass a limit.
 _FASTEST_GROWTH, _SHORTEST_WAIT, _LONGEST_WAIT = 4e9, 0.003, 0.1
-_MARGIN_BYTES = 24 * 2**20
+_MARGIN_BYTES, _RESERVE_BYTES = 24 * 2**20, 96 * 2**20
 _OUT_OF_MEMORY_WORDS = (
     *("can't allocate memory", "not enough memory", "out of memory", "alloc_failed", "bad_alloc"),
     "cannot allocate memory",
@@ -37,6 +39,7 @@ class Budget:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
+        self._reserve: mmap.mmap | None = None
         self._is_over = threading.Event()
         self._guard = threading.Thread(target=self._keep_under_ceiling, name="snugtune-budget", daemon=True)
 
@@ -47,6 +50,9 @@ class Budget:
     @contextmanager
     def kept(self) -> Iterator[None]:
         self._start()
+        # Address space that holds no memory. Under a limit on it, recovery needs some that the heap has not taken.
+        with contextlib.suppress(OSError):
+            self._reserve = mmap.mmap(-1, _RESERVE_BYTES, access=mmap.ACCESS_COPY)
         try:
             yield
         except (RuntimeError, MemoryError) as error:
@@ -58,7 +64,11 @@ class Budget:
                 f"Close other programs, or plan for less: --memory {0.85 * allowed / 2**30:.2f}GiB",
             ) from error
         finally:
+            self.free_reserve()
             self._stop()
+
+    def free_reserve(self) -> None:
+        self._reserve = None
 
     def give_back(self) -> None:
         """Returns what is free, between stages that cut memory up in different ways."""

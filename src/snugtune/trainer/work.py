@@ -121,6 +121,7 @@ class Work:
             if is_out_of_memory(error) and group.size == 1:
                 # Its frames hold the failed step's activations.
                 error.__traceback__ = None
+                budget.free_reserve()
                 self._rescue(engine, keeper)
             raise
         group.patience = None
