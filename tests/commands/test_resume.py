@@ -8,8 +8,10 @@ import sys
 
 import pytest
 from processes import started, summary_of, wait_for_step, weights_of
+from tiny import save_tiny_model
 
 import snugtune
+from snugtune.data.schedule import Schedule
 from snugtune.trainer import checkpoints
 
 # Two epochs of five steps, with every source of randomness on.
@@ -167,23 +169,19 @@ def test_sigterm_saves_and_stops_and_a_kill_loses_nothing(tiny_model, pairs_file
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces an address-space limit")
 def test_a_real_allocation_failure_in_mid_run_is_survived_with_the_same_losses(tmp_path):
-    from tiny import save_tiny_model
-
     model = save_tiny_model("llama", tmp_path / "model", intermediate_size=8192, num_hidden_layers=4)
-    rows = [{"text": f"{n} " * 100} for n in range(10, 40)]
-    job = {"max_steps": 4, "batch_size": 6, "dropout": 0, "eval": False, "set": {"dtype": "fp32"}}
+    # The third step is by far the largest.
+    long_rows = list(Schedule(examples=12, batch_size=3, steps=4, seed=0))[2]
+    rows = [{"text": f"{n:02} " * (200 if n in long_rows else 10)} for n in range(12)]
+    job = {"max_steps": 4, "batch_size": 3, "dropout": 0, "eval": False, "set": {"dtype": "fp32"}}
     script = """
 import json, resource, sys, psutil, snugtune
-from snugtune.planner import heap
 
 def squeeze(event):
     if event.kind == "step" and event.step == 2:
-        heap.release()
-        resource.setrlimit(resource.RLIMIT_AS, (size_at_start + int(sys.argv[2]), resource.RLIM_INFINITY))
-    elif event.stage == "Training" and not size_at_start:
-        globals().update(size_at_start=psutil.Process().memory_info().vms)
+        limit = psutil.Process().memory_info().vms + int(sys.argv[2])
+        resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
 
-size_at_start = 0
 print(snugtune.train(**json.loads(sys.argv[1]), on_event=squeeze).model_dump_json())
 """
     whole = snugtune.train(model, rows, out=tmp_path / "whole", **job)

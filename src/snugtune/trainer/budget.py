@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import torch
@@ -17,6 +18,8 @@ from snugtune.spec.units import format_size
 # A process cannot touch fresh pages faster than this, which says how soon it could pass a limit.
 _FASTEST_GROWTH, _SHORTEST_WAIT, _LONGEST_WAIT = 4e9, 0.003, 0.1
 _MARGIN_BYTES, _RESERVE_BYTES = 24 * 2**20, 96 * 2**20
+# Its thread stays, since starting one when memory has run out can hang.
+_GUARDS = ThreadPoolExecutor(thread_name_prefix="snugtune-budget")
 _OUT_OF_MEMORY_WORDS = (
     *("can't allocate memory", "not enough memory", "out of memory", "alloc_failed", "bad_alloc"),
     "cannot allocate memory",
@@ -41,7 +44,6 @@ class Budget:
         self._plan = plan
         self._reserve: mmap.mmap | None = None
         self._is_over = threading.Event()
-        self._guard = threading.Thread(target=self._keep_under_ceiling, name="snugtune-budget", daemon=True)
 
     @staticmethod
     def of(plan: Plan) -> "Budget":
@@ -83,11 +85,11 @@ class Budget:
     def _start(self) -> None:
         heap.release()
         heap.keep_freed_pages()
-        self._guard.start()
+        self._guard = _GUARDS.submit(self._keep_under_ceiling)
 
     def _stop(self) -> None:
         self._is_over.set()
-        self._guard.join()
+        self._guard.result()
         heap.behave_as_usual()
         heap.release()
 
