@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from snugtune.api.planning import gpus, hardware, inspect_data, plan
     from snugtune.api.training import train
+    from snugtune.api.watching import report, watch
     from snugtune.spec.data_report import DataReport
     from snugtune.spec.errors import DoesNotFitError, InputError, SnugtuneError
     from snugtune.spec.findings import Finding
     from snugtune.spec.hardware import Gpu, Hardware
     from snugtune.spec.plan import Plan
-    from snugtune.spec.results import Event, TrainResult
+    from snugtune.spec.readings import WatchResult
+    from snugtune.spec.results import Event, ReportResult, TrainResult
     from snugtune.spec.setup import Setup
 
 __version__ = "0.1.0"
@@ -27,26 +29,32 @@ __all__ = [
     "Hardware",
     "InputError",
     "Plan",
+    "ReportResult",
     "Setup",
     "SnugtuneError",
     "TrainResult",
+    "WatchResult",
     "gpus",
     "hardware",
     "inspect_data",
     "plan",
+    "report",
     "train",
+    "watch",
 ]
 
 # Each name is imported on first use, since torch takes seconds.
 _HOMES = {
     "api.planning": ("gpus", "hardware", "inspect_data", "plan"),
     "api.training": ("train",),
+    "api.watching": ("report", "watch"),
     "spec.data_report": ("DataReport",),
     "spec.errors": ("DoesNotFitError", "InputError", "SnugtuneError"),
     "spec.findings": ("Finding",),
     "spec.hardware": ("Gpu", "Hardware"),
     "spec.plan": ("Plan",),
-    "spec.results": ("Event", "TrainResult"),
+    "spec.readings": ("WatchResult",),
+    "spec.results": ("Event", "ReportResult", "TrainResult"),
     "spec.setup": ("Setup",),
 }
 

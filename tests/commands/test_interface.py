@@ -25,9 +25,11 @@ def test_public_names():
             "Hardware",
             "InputError",
             "Plan",
+            "ReportResult",
             "Setup",
         ),
-        *("SnugtuneError", "TrainResult", "gpus", "hardware", "inspect_data", "plan", "train"),
+        *("SnugtuneError", "TrainResult", "WatchResult"),
+        *("gpus", "hardware", "inspect_data", "plan", "report", "train", "watch"),
     ]
     assert all(callable(getattr(snugtune, name)) for name in snugtune.__all__)
 

@@ -52,8 +52,7 @@ def train(
             order, state = follow(place, {key: str(path) for key, path in given_files.items()})
             return _result(order.out, order.plan, state, None, [])
         folder = RunFolder(request.out, request.job.model, request.saving.resume)
-        with folder.claimed():
-            emit = Reporter(folder, on_event)
+        with folder.claimed(), Reporter(folder, on_event, request.track) as emit:
             return _train_in(folder, request, given_files, emit)
 
 
@@ -93,6 +92,7 @@ def _train_in(
         for key, path in kept.items():
             path.parent.mkdir(exist_ok=True)
             shutil.copyfile(given_files[key], path)
+        emit.begin()
 
     if state is None:
         order = Order(

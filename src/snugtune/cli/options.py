@@ -86,6 +86,7 @@ OTHER_MACHINE = [
     Flag("gpu", list[str], "Plan for this card, such as A100-40GB. Repeat it to compare cards.", "NAME"),
     Flag("os", str, "The other machine's system.", "linux|windows|wsl"),
 ]
+TRACK = Flag("track", str, "Also log to these trackers. Default: none.", "tensorboard,wandb")
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name, a model's folder, or a job file.")]
 Data = Annotated[str | None, typer.Argument(metavar="[DATA]", help="A file, a folder or a hub data set.")]

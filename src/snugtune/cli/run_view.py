@@ -98,4 +98,6 @@ def show_result(console: Console, result: TrainResult) -> None:
         f"{result.tokens / result.train_seconds:,.0f} tokens/s, "
         f"peak memory {format_size(result.peak_bytes)}{predicted_peak}."
     )
-    console.print(plain(f"The run is in {result.out}, and the tuned model in its folder `model`."))
+    console.print(
+        plain(f"The run is in {result.out}, with report.html, and the tuned model in its folder `model`.")
+    )

@@ -4,38 +4,22 @@ import functools
 import math
 import os
 import platform
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-from snugtune.spec.machine import OperatingSystem
-
-
-def operating_system() -> OperatingSystem:
-    if sys.platform in ("win32", "darwin"):
-        return "windows" if sys.platform == "win32" else "macos"
-    return "wsl" if "microsoft" in platform.release().lower() else "linux"
+from snugtune.monitor.system import file_field, file_text
+from snugtune.monitor.system import operating_system as operating_system
+from snugtune.monitor.system import peak_resident_bytes as peak_resident_bytes
 
 
 def processor_name() -> str:
-    return _field(Path("/proc/cpuinfo"), "model name") or platform.processor() or platform.machine()
+    return file_field(Path("/proc/cpuinfo"), "model name") or platform.processor() or platform.machine()
 
 
 def resident_bytes() -> int:
     return _process(os.getpid()).memory_info().rss
-
-
-def peak_resident_bytes() -> int:
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset
-    # getrusage would report the peak of whichever process started this one, if that was higher.
-    if high_water := _field(Path("/proc/self/status"), "VmHWM"):
-        return int(high_water.split()[0]) * 1024
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def usable_ram_bytes(root: Path = Path("/")) -> int:
@@ -47,7 +31,7 @@ def usable_ram_bytes(root: Path = Path("/")) -> int:
             used = _number(group / "memory.current") or _number(group / "memory.usage_in_bytes") or 0
             # Cached files count as used, but make way.
             cached = sum(
-                int(_field(group / "memory.stat", f"{age}_file") or 0) for age in ("active", "inactive")
+                int(file_field(group / "memory.stat", f"{age}_file") or 0) for age in ("active", "inactive")
             )
             free.append(limit - used + cached)
     return min(free) + resident_bytes()
@@ -72,7 +56,7 @@ def _process(pid: int) -> psutil.Process:
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
     """This process's group and those above it, in either version of cgroups: any of them may set a limit."""
-    for line in _text(root / "proc/self/cgroup").splitlines():
+    for line in file_text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             top = root / "sys/fs/cgroup" / (controller if controllers else "")
@@ -80,18 +64,6 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
             yield from (top.joinpath(*parts[:depth]) for depth in range(len(parts) + 1))
 
 
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8", errors="replace")
-    except OSError:
-        return ""
-
-
 def _number(path: Path, position: int = 0) -> int | None:
-    words = _text(path).split()[position:]
+    words = file_text(path).split()[position:]
     return int(words[0]) if words and words[0].isdigit() else None
-
-
-def _field(path: Path, name: str) -> str:
-    lines = (line.removeprefix(name) for line in _text(path).splitlines() if line.startswith(name))
-    return next(lines, "").strip(" \t:")

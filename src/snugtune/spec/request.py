@@ -18,7 +18,8 @@ from snugtune.spec.setup import Setup
 FORMAT_VERSION = 1
 _MAX_FILE_BYTES, _MAX_DEPTH = 2**18, 4
 _PATH_KEYS = ("model", "data", "tokenizer", "eval_data")
-_KEYS = [*Job.model_fields, *Machine.model_fields, *Saving.model_fields, "out"]
+_KEYS = [*Job.model_fields, *Machine.model_fields, *Saving.model_fields, "out", "track"]
+_TRACKERS = ("tensorboard", "wandb")
 # A flag that changes one of these also drops the job file's settings that only suited the old value.
 _SUPERSEDES = {
     "epochs": ("max_steps",),
@@ -38,6 +39,7 @@ class Request:
     # The setup of the run that wrote the job file. It is taken again if it still fits.
     earlier_setup: Setup | None = None
     saving: Saving = field(default_factory=Saving)
+    track: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, model: str | os.PathLike[str], options: dict[str, Any]) -> "Request":
@@ -76,9 +78,10 @@ class Request:
         )
         assert isinstance(job, Job) and isinstance(machine, Machine) and isinstance(saving, Saving)
         setup = None
-        if earlier is not None and given.keys() <= {"out", *Saving.model_fields}:
+        if earlier is not None and given.keys() <= {"out", "track", *Saving.model_fields}:
             setup = _validated(Setup, earlier, lambda key: f"setup.{key} in {model}")
-        return cls(job, machine, str(settings["out"]) if "out" in settings else None, setup, saving)
+        track = _trackers(settings.get("track", ()), place("track"))
+        return cls(job, machine, str(settings["out"]) if "out" in settings else None, setup, saving, track)
 
 
 def job_file_text(job: Job, machine: Machine, saving: Saving, setup: Setup) -> str:
@@ -89,6 +92,16 @@ def job_file_text(job: Job, machine: Machine, saving: Saving, setup: Setup) -> s
             settings[key] = str(Path(settings[key]).resolve())
     content = {"format_version": FORMAT_VERSION, **settings, "setup": setup.model_dump()}
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+
+
+def _trackers(given: Any, place: str) -> tuple[str, ...]:
+    words = given if isinstance(given, list | tuple) else str(given).split(",")
+    names = tuple(dict.fromkeys(str(word).strip().lower() for word in words))
+    for name in (name for name in names if name not in _TRACKERS):
+        raise InputError(
+            f"{place}: there is no tracker {name[:60]!r}.", f"Name one or both of: {','.join(_TRACKERS)}"
+        )
+    return names
 
 
 def _path_as_text(value: Any) -> Any:

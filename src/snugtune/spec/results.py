@@ -1,10 +1,11 @@
 """What a run reports, while it goes and at its end."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from snugtune.spec.base import Spec
 from snugtune.spec.findings import Finding
 from snugtune.spec.plan import Plan
+from snugtune.spec.readings import Reading
 
 
 class Scores(Spec):
@@ -44,16 +45,23 @@ class TrainResult(Spec):
     findings: tuple[Finding, ...]
 
 
+class ReportResult(Spec):
+    out: str
+    # Each setting that is not the same in all the runs, with its value in each.
+    differences: dict[str, tuple[Any, ...]]
+
+
 class Event(Spec):
     """A line of `events.jsonl`, which leaves out the kinds "plan" and "progress"."""
 
     format_version: int = 1
-    kind: Literal["stage", "finding", "plan", "progress", "step", "held_out", "end"]
+    kind: Literal["stage", "finding", "plan", "progress", "step", "held_out", "reading", "end"]
     # Seconds since the Unix epoch.
     time: float
     stage: str | None = None
     finding: Finding | None = None
     plan: Plan | None = None
+    reading: Reading | None = None
     # Steps done, and tokens fed so far. Inside a step they are estimates.
     step: int | None = None
     tokens: int | None = None

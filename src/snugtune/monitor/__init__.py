@@ -1,0 +1,1 @@
+"""Measuring a job while it runs, judging what is measured, and feeding trackers."""

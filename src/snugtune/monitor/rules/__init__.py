@@ -1,0 +1,1 @@
+"""The rules that turn events into findings. Each hears every event, and errs towards silence."""
