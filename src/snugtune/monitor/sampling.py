@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import threading
 import time
 from collections import deque
@@ -18,7 +19,7 @@ from snugtune.spec.results import Event
 if TYPE_CHECKING:
     from snugtune.monitor.gpus import Gpus
 
-SECONDS_BETWEEN_READINGS = 0.5
+_SECONDS_BETWEEN_READINGS = 0.5
 # Of one core, for quick looks and for walks over every page.
 _LOOKS_SHARE, _WALKS_SHARE = 0.004, 0.003
 
@@ -42,7 +43,7 @@ class Sampler:
         with self._looks.spending():
             self.ram.look()
         self.ram.walk_if_due()
-        if time.monotonic() - self._read_at < SECONDS_BETWEEN_READINGS:
+        if time.monotonic() - self._read_at < _SECONDS_BETWEEN_READINGS:
             return None
         self._read_at = time.monotonic()
         with self._looks.spending():
@@ -61,10 +62,10 @@ class Sampler:
 
 
 class BackgroundSampler:
-    """Samples on a thread, and keeps the readings until the job's own thread takes them."""
+    """Samples this process's tree on a thread, and keeps the readings until the job's own thread takes them."""
 
-    def __init__(self, sampler: Sampler) -> None:
-        self._sampler = sampler
+    def __init__(self, gpus: "Gpus | None") -> None:
+        self._sampler = Sampler(ProcessTree(os.getpid()), gpus, _SECONDS_BETWEEN_READINGS, savings=0.01)
         self._waiting: deque[Event] = deque(maxlen=2**14)
         self._is_over = threading.Event()
         self._thread = threading.Thread(target=self._keep_sampling, name="snugtune-monitor", daemon=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, Self
@@ -11,8 +10,7 @@ import torch
 
 from snugtune.monitor import system
 from snugtune.monitor.judge import Judge
-from snugtune.monitor.processes import ProcessTree
-from snugtune.monitor.sampling import SECONDS_BETWEEN_READINGS, BackgroundSampler, Sampler
+from snugtune.monitor.sampling import BackgroundSampler
 from snugtune.monitor.trackers import Trackers
 from snugtune.reports.log import STOPPED, logged_events
 from snugtune.reports.record import read_run, read_settings
@@ -22,7 +20,6 @@ from snugtune.spec.plan import Plan
 from snugtune.spec.results import Event
 from snugtune.trainer.folder import RunFolder
 
-_SAVINGS_SECONDS = 0.01
 # The judge hears every reading. The log gets fewer as the run goes on.
 _READINGS_PER_RUN_SO_FAR, _LONGEST_SECONDS_UNLOGGED = 120, 30.0
 
@@ -70,8 +67,7 @@ class Reporter:
             from snugtune.monitor.gpus import Gpus
 
             gpus = self._sensors.enter_context(contextlib.closing(Gpus(_gpu_uuids(self._plan))))
-        sampler = Sampler(ProcessTree(os.getpid()), gpus, SECONDS_BETWEEN_READINGS, _SAVINGS_SECONDS)
-        self._monitor = self._sensors.enter_context(contextlib.closing(BackgroundSampler(sampler)))
+        self._monitor = self._sensors.enter_context(contextlib.closing(BackgroundSampler(gpus)))
 
     def __call__(self, kind: Any, **fields: Any) -> None:
         for reading in self._monitor.take() if self._monitor else ():

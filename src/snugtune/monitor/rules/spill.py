@@ -8,7 +8,7 @@ from snugtune.spec.readings import GpuReading
 from snugtune.spec.results import Event
 from snugtune.spec.units import format_size
 
-_RECENT_STEPS, _FEWEST_EARLIER_STEPS, _FEWEST_READINGS = 7, 3, 4
+_RECENT_STEPS, _FEWEST_SLOW_STEPS, _FEWEST_EARLIER_STEPS, _FEWEST_READINGS = 7, 5, 3, 4
 # With no steps to go by, it takes longer to be sure.
 _RECENT_SECONDS_WITH_STEPS, _RECENT_SECONDS, _EARLIER_SECONDS = 2.5, 5.0, 120.0
 # The driver starts to spill a few hundred MiB before the card is full.
@@ -59,7 +59,7 @@ class Spill(Rule):
             if len(before) < _FEWEST_EARLIER_STEPS:
                 return None
             was, is_now = (median(each.tokens_per_second for each in part) for part in (before, lately))
-            if is_now > _LOW_PACE * was:
+            if sum(each.tokens_per_second < _LOW_PACE * was for each in lately) < _FEWEST_SLOW_STEPS:
                 return None
             end = lately[-1].ended
             start = min(lately[0].started, end - _RECENT_SECONDS_WITH_STEPS)
@@ -75,7 +75,9 @@ class Spill(Rule):
         if len(earlier_watts) < _FEWEST_READINGS:
             return None
         was, is_now = median(earlier_watts), median(watts)
-        if is_now < _LOW_POWER * was:
+        # With no slower steps to bear it out, the fall must stand well clear of the sensor's own noise.
+        noise = 0 if slowdown else 3 * median(abs(each - was) for each in earlier_watts)
+        if is_now < min(_LOW_POWER * was, was - noise):
             power = f"power fell from {was:.0f} W to {is_now:.0f} W with no throttling"
             return f"{slowdown}, and {power}" if slowdown else f"{power}, while it stayed busy"
         if self._can_spill_unasked and is_now < _LOW_POWER_FROM_THE_START * (gpu.limit_watts or 0):
