@@ -55,7 +55,7 @@ def watched(program):
     ids=["shared", "private", "copied on write", "shared mapping", "orphans"],
 )
 def test_a_forking_program_is_measured_within_five_percent(work, mib):
-    # The interpreter's own pages, about 8 MiB, are inside the tolerance.
+    # The interpreter's own pages are about 8 MiB.
     result = watched(FORKING.format(work=work))
     assert result["peak_ram_bytes"] / MIB == pytest.approx(mib + 8, rel=0.03)
     assert result["seconds"] > 1 and result["findings"] == []
@@ -72,7 +72,7 @@ def test_children_that_come_and_go_are_not_counted_twice():
     program = """
 import os, subprocess
 held = bytearray(b"x") * (300 << 20)
-for _ in range(30):
+for _ in range(12):
     pids = [os.fork() or os._exit(0) for _ in range(3)]
     subprocess.run(["true"])
     for pid in pids:

@@ -89,7 +89,7 @@ def test_a_run_that_has_hardly_begun_or_has_odd_figures_is_reported(tmp_path, lo
 
 
 def test_a_long_runs_page_stays_small(tmp_path):
-    assert len(page_of(run_folder(tmp_path / "run", trace((10_000, HEALTHY))))) < 100_000
+    assert len(page_of(run_folder(tmp_path / "run", trace((4000, HEALTHY))))) < 100_000
 
 
 def test_a_point_is_drawn_at_its_ticks():

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from snugtune.reports.drawing import Line, Look, Point, draw, thinned
+from snugtune.reports.drawing import Line, Point, draw, thinned
 from snugtune.reports.record import Run
 from snugtune.spec.readings import GpuReading
 
@@ -60,8 +60,8 @@ def _noisy(label: str, points: list[Point]) -> Iterator[Line]:
         yield Line(label, points, 0)
 
 
-def _level(label: str, value: float | None, along: list[Point], look: Look = "dashed") -> Line:
-    return Line(label, [(0, value), (along[-1][0], value)] if value and along else [], 2, look)
+def _level(label: str, value: float | None, along: list[Point]) -> Line:
+    return Line(label, [(0, value), (along[-1][0], value)] if value and along else [], 2, "dashed")
 
 
 def _loss(run: Run) -> Iterator[Line]:
@@ -118,7 +118,7 @@ _KINDS: list[tuple[str, str, bool, bool, Callable[[Run], Iterator[Line]]]] = [
     ("Memory", "GiB on the device", True, True, _memory),
     ("Host RAM", "GiB in all processes", False, True, _host_ram),
     ("Power", "W", False, True, _of_gpus(lambda gpu: gpu.watts)),
-    ("Temperature", "°C", False, False, _of_gpus(lambda gpu: gpu.celsius)),
+    ("Temperature", "°C", False, True, _of_gpus(lambda gpu: gpu.celsius)),
     ("GPU busy", "% of the time", False, True, _of_gpus(lambda gpu: gpu.utilization, 0.01)),
     ("Learning rate", "", True, True, _plain("lr")),
     ("Gradient norm", "before clipping", True, True, _plain("grad_norm")),

@@ -1,6 +1,7 @@
 """What a run came to, in words and in a few figures."""
 
-from typing import Any, Literal, NamedTuple
+import re
+from typing import Any, Literal, NamedTuple, TypeGuard
 
 from snugtune.monitor.rules.learning import held_out_trend
 from snugtune.reports.record import Run
@@ -11,9 +12,12 @@ _SCORES = {
     "loss": ("Loss", "{:.4f}"),
     "perplexity": ("Perplexity", "{:,.2f}"),
     "exact_match": ("Exact match", "{:.1%}"),
-    "rouge_l": ("ROUGE-L", "{:.4g}"),
-    "bleu": ("BLEU", "{:.4g}"),
-    "chrf": ("chrF", "{:.4g}"),
+    "rouge_l": ("ROUGE-L", "{:.3f}"),
+    "bleu": ("BLEU", "{:.1f}"),
+    "chrf": ("chrF", "{:.1f}"),
+    "sql_parses": ("SQL that parses", "{:.1%}"),
+    "sql_match": ("SQL that matches", "{:.1%}"),
+    "hit_limit": ("Answers cut off", "{:,}"),
 }
 
 
@@ -41,9 +45,10 @@ def verdict(run: Run) -> Verdict:
     examples = f"{comparison.examples:,} held-out example{'s' * (comparison.examples != 1)}"
     if comparison.verdict_text:
         tone = {"better": "good", "worse": "bad"}.get(comparison.verdict or "", "open")
-        return Verdict(tone, comparison.verdict_text)
+        headline, *rest = re.split(r"(?<=[.:]) ", comparison.verdict_text, maxsplit=1)
+        return Verdict(tone, headline, *rest)
     base, tuned = comparison.base.get("loss"), comparison.tuned.get("loss")
-    if _is_number(base) and _is_number(tuned) and tuned < base:  # type: ignore[operator]
+    if _is_number(base) and _is_number(tuned) and tuned < base:
         return Verdict("good", f"Better than the base model, by the loss on {examples}.")
     return Verdict("bad", f"No better than the base model, by the loss on {examples}.")
 
@@ -54,7 +59,7 @@ def scores(run: Run) -> list[tuple[str, str, str]]:
         return []
     rows = []
     for key, tuned in comparison.tuned.items():
-        name, style = _SCORES.get(key, (key.replace("_", " ").capitalize().replace("Sql", "SQL"), "{:.4g}"))
+        name, style = _SCORES.get(key, (key.replace("_", " ").capitalize(), "{:.4g}"))
         if _is_number(tuned):
             base = comparison.base.get(key)
             rows.append((name, style.format(base) if _is_number(base) else "", style.format(tuned)))
@@ -105,5 +110,5 @@ def figures(run: Run) -> list[Figure]:
     ]
 
 
-def _is_number(value: object) -> bool:
+def _is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool)
