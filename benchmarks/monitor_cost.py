@@ -1,6 +1,6 @@
 """What the monitor and the report cost, and how close `watch` comes on a forking program of known size.
 
-python benchmarks/monitor_cost.py [--gib 4] [--seconds 20] [--run RUN]
+python benchmarks/monitor_cost.py [--gib 4] [--seconds 60] [--run RUN]
 """
 
 import argparse
@@ -34,19 +34,25 @@ while time.time() < end:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gib", type=float, default=4)
-    parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--run", help="A run folder whose report to time.")
+    parser.add_argument("--as-a-run", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     size, seconds = int(options.gib * GIB), options.seconds
-    program = [sys.executable, "-S", "-c", FORKING, str(size), str(seconds)]
+    if options.as_a_run:
+        with subprocess.Popen([sys.executable, "-S", "-c", FORKING, str(size), str(seconds)]):
+            print_cost("In a run, four more processes", cost_in_a_run(seconds))
+        return
 
     print_header("Monitor", "CPU seconds", "Of one core", "Of one core, in the second half")
+    print_cost("In a run, one process", cost_in_a_run(seconds / 10))
+    # Both monitors follow the same forking program, each from a process of its own.
     spent: list[tuple[float, float]] = []
-    result = snugtune.watch(program, on_event=lambda _: spent.append((time.monotonic(), time.process_time())))
-    print_cost("`watch`, four processes", spent)
-    print_cost("In a run, one process", cost_in_a_run(seconds / 4))
-    with subprocess.Popen(program):
-        print_cost("In a run, four ranks", cost_in_a_run(seconds))
+    result = snugtune.watch(
+        [sys.executable, *sys.argv, "--as-a-run"],
+        on_event=lambda _: spent.append((time.monotonic(), time.process_time())),
+    )
+    print_cost("`watch` on those five", spent)
     print(f"\n`watch` measured {result.peak_ram_bytes / size:.1%} of the {options.gib:g} GiB allocated.")
 
     if options.run:

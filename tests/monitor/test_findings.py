@@ -67,7 +67,7 @@ def test_a_noisy_healthy_run_raises_nothing(state):
 
 
 def test_a_spill_in_someone_elses_job_is_found_from_sensors_alone():
-    assert codes(trace((30, HEALTHY), (10, SPILLING), with_steps=False), None, "linux") == ["vram-spill"]
+    assert codes(trace((30, HEALTHY), (12, SPILLING), with_steps=False), None, "linux") == ["vram-spill"]
     from_the_start = list(trace((30, SPILLING), with_steps=False))
     assert (codes(from_the_start, None, "wsl"), codes(from_the_start, None, "linux")) == (["vram-spill"], [])
 
@@ -76,6 +76,14 @@ def test_windows_counter_shows_a_spill_with_no_other_sign_but_pinned_memory_does
     ((finding, _),) = judged(trace((5, HEALTHY | {"shared": 80}), (8, FULL | {"shared": 1000})), os="windows")
     assert finding.code == "vram-spill" and "920 MiB" in finding.message
     assert codes(trace((5, HEALTHY | {"shared": 2000}), (50, FULL | {"shared": 2000})), os="windows") == []
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_faults_are_found_where_readings_are_dear_and_come_seldom(is_ours):
+    hot, swapping = HEALTHY | {"throttle": "heat"}, HEALTHY | {"swap": 900, "faults": 3000}
+    events = trace((80, HEALTHY), (50, SPILLING), (80, hot), (80, swapping), with_steps=is_ours)
+    sparse = [event for event in events if not event.reading or event.time % 6 == 0]
+    assert codes(sparse, PLAN if is_ours else None) == ["vram-spill", "thermal-throttling", "swapping"]
 
 
 def test_a_card_with_no_power_sensor_is_judged_by_pace():

@@ -10,7 +10,7 @@ import psutil
 
 from snugtune.monitor.system import file_text
 
-_SIZES = re.compile(r"\n(VmSize|VmHWM|VmRSS|RssAnon|VmSwap):\s+(\d+)")
+_SIZES = re.compile(r"\n(\w+):\s+(\d+) kB")
 _FORKED_WITHOUT_EXEC = 0x40
 
 
@@ -50,12 +50,20 @@ class ProcessTree:
         self._seen = present
 
     def usage(self) -> dict[int, Usage]:
-        read = _linux_usage if sys.platform == "linux" else _portable_usage
-        found = {pid: usage for pid in self.pids if (usage := read(pid))}
+        found = {pid: usage for pid in self.pids if (usage := read_usage(pid))}
         return {pid: usage for pid, usage in found.items() if not _borrows(usage, found.get(usage.parent))}
 
     def _holds(self, parent: int) -> bool:
         return parent in self.pids or parent == self._adopter
+
+
+def read_usage(pid: int) -> Usage | None:
+    """None for a process that has ended."""
+    return _linux_usage(pid) if sys.platform == "linux" else _portable_usage(pid)
+
+
+def sizes_in(path: Path) -> dict[str, int]:
+    return {name: int(size) * 1024 for name, size in _SIZES.findall(file_text(path))}
 
 
 def _borrows(child: Usage, parent: Usage | None) -> bool:
@@ -67,7 +75,7 @@ def _borrows(child: Usage, parent: Usage | None) -> bool:
 
 def _linux_usage(pid: int) -> Usage | None:
     """psutil has no fault counts, peak or swap without its slow walk over every page."""
-    sizes = {name: int(size) * 1024 for name, size in _SIZES.findall(file_text(Path(f"/proc/{pid}/status")))}
+    sizes = sizes_in(Path(f"/proc/{pid}/status"))
     # What follows the program's name, which may itself hold spaces and brackets.
     stat = file_text(Path(f"/proc/{pid}/stat")).rpartition(")")[2].split()
     if not (stat and (resident := sizes.get("VmRSS"))):

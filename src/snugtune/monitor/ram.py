@@ -5,16 +5,23 @@ each process's share follows the growth of its anonymous memory, which is quick 
 """
 
 import mmap
+from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from snugtune.monitor.allowance import Allowance
-from snugtune.monitor.processes import ProcessTree, Usage
+from snugtune.monitor.processes import ProcessTree, Usage, read_usage, sizes_in
 
 # Memory has settled when two looks are fewer page faults apart than this.
 _SETTLED_FAULTS = 256
 # Shares of the whole: what must be touched to be worth a walk, and what may be freed during one.
 _WORTH_A_WALK, _MOST_FREED = 0.005, 0.02
+
+
+class Share(NamedTuple):
+    bytes: int
+    anonymous: int
 
 
 class RamMeter:
@@ -58,28 +65,30 @@ class RamMeter:
 
     def _walk(self) -> None:
         before = self._usage
-        shares = {pid: share for pid in before if (share := _share(pid)) is not None}
+        shares = {pid: share for pid in before if (share := _walk_process(pid))}
         after = self._tree.usage()
         freed = sum(
             max(0, usage.resident - (after[pid].resident if pid in after else 0))
             for pid, usage in before.items()
         )
         # Pages that one process gave up meanwhile were counted for it, and again for those that still hold them.
-        if freed <= _MOST_FREED * sum(shares.values()):
+        if freed <= _MOST_FREED * sum(share.bytes for share in shares.values()):
             self._take(after, shares)
             self._walked, self._faults_since_walk = set(before), 0
 
-    def _take(self, now: dict[int, Usage], shares: dict[int, int] | None = None) -> None:
+    def _take(self, now: dict[int, Usage], shares: dict[int, Share] | None = None) -> None:
         offsets, self._recent_faults = {}, 0
         for pid, usage in now.items():
             last = self._usage.get(pid)
             if shares and pid in shares:
-                offsets[pid] = shares[pid] - usage.anonymous
+                offsets[pid] = shares[pid].bytes - shares[pid].anonymous
             elif last and last.is_fork == usage.is_fork:
                 offsets[pid] = self._offsets[pid]
+            elif usage.is_fork:
+                # Until a walk says otherwise, it holds as much of its parent's as it can have got.
+                offsets[pid] = -min(usage.anonymous, now.get(usage.parent, usage).peak)
             else:
-                # Until a walk says otherwise, all that a fork starts with is its parent's.
-                offsets[pid] = -usage.anonymous if usage.is_fork else 0
+                offsets[pid] = 0
             if usage.minor_faults is not None and usage.major_faults is not None:
                 self._recent_faults += usage.minor_faults - ((last and last.minor_faults) or 0)
                 new_faults = usage.major_faults - ((last or usage).major_faults or 0)
@@ -89,10 +98,15 @@ class RamMeter:
         self.peak_bytes = max([self.peak_bytes, self.bytes, *(usage.peak for usage in now.values())])
 
 
-def _share(pid: int) -> int | None:
+def _walk_process(pid: int) -> Share | None:
     """Linux divides each shared page among its holders. Other systems tell only what is not shared."""
+    sizes = sizes_in(Path(f"/proc/{pid}/smaps_rollup"))
+    if "Pss" in sizes and "Anonymous" in sizes:
+        # psutil lacks the second figure. From the same walk, it stays true of a process that is growing fast.
+        return Share(sizes["Pss"], sizes["Anonymous"])
     try:
         memory = psutil.Process(pid).memory_full_info()
     except psutil.Error:
         return None
-    return getattr(memory, "pss", memory.uss)
+    usage = read_usage(pid)
+    return Share(getattr(memory, "pss", memory.uss), usage.anonymous) if usage else None

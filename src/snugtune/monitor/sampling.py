@@ -21,18 +21,18 @@ if TYPE_CHECKING:
 
 _SECONDS_BETWEEN_READINGS = 0.5
 # Of one core, for quick looks and for walks over every page.
-_LOOKS_SHARE, _WALKS_SHARE = 0.004, 0.003
+_LOOKS_SHARE, _WALKS_SHARE = 0.005, 0.002
 
 
 class Sampler:
     def __init__(self, tree: ProcessTree, gpus: "Gpus | None", period: float, savings: float) -> None:
-        """Looks at RAM every `period` seconds while it can afford to. `savings` is the CPU time that looks and
-        walks may each spend in a burst, so that a short job is still measured closely."""
+        """Looks at RAM every `period` seconds while it can afford to. `savings` is the CPU time that may be
+        spent in a burst, so that a short job is still measured closely."""
         self._tree, self._gpus, self._period = tree, gpus, period
-        self._looks = Allowance(_LOOKS_SHARE, savings)
+        self._looks = Allowance(_LOOKS_SHARE, savings / 4)
         self._shared = SharedGpuMemory()
         self._read_at = -math.inf
-        self.ram = RamMeter(tree, Allowance(_WALKS_SHARE, savings))
+        self.ram = RamMeter(tree, Allowance(_WALKS_SHARE, savings * 3 / 4))
 
     @property
     def seconds_to_wait(self) -> float:
@@ -65,7 +65,7 @@ class BackgroundSampler:
     """Samples this process's tree on a thread, and keeps the readings until the job's own thread takes them."""
 
     def __init__(self, gpus: "Gpus | None") -> None:
-        self._sampler = Sampler(ProcessTree(os.getpid()), gpus, _SECONDS_BETWEEN_READINGS, savings=0.01)
+        self._sampler = Sampler(ProcessTree(os.getpid()), gpus, _SECONDS_BETWEEN_READINGS, savings=0.02)
         self._waiting: deque[Event] = deque(maxlen=2**14)
         self._is_over = threading.Event()
         self._thread = threading.Thread(target=self._keep_sampling, name="snugtune-monitor", daemon=True)

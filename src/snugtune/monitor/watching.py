@@ -14,7 +14,7 @@ from snugtune.spec.readings import WatchResult
 from snugtune.spec.results import Event
 
 # The peak is the answer here, so RAM is looked at often for as long as that is cheap.
-_PERIOD_SECONDS, _SAVINGS_SECONDS = 0.02, 0.4
+_PERIOD_SECONDS, _SAVINGS_SECONDS = 0.04, 0.6
 
 
 def watch_command(

@@ -54,7 +54,11 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"last_part": lambda path: PurePath(path).name, "size": format_size, "setting": setting_text}
+    environment.filters |= {
+        "last_part": lambda path: PurePath(path).name,
+        "size": format_size,
+        "setting": setting_text,
+    }
     environment.globals |= {
         "format_version": FORMAT_VERSION,
         **{name: getattr(verdict, name) for name in ("verdict", "scores", "outlook", "figures")},

@@ -18,7 +18,7 @@ class Swapping(Rule):
     def hear(self, event: Event) -> Finding | None:
         if not event.reading or (swap := event.reading.swap_bytes or 0) < self._SWAP_BYTES:
             return None
-        start = event.time - self._SECONDS
+        start = event.time - self.history.span(self._SECONDS)
         recent = self.history.between(start, event.time)
         if len(recent) < 3 or not self.history.covers(start):
             return None
@@ -44,7 +44,7 @@ class Heat(Rule):
     _SECONDS = 10.0
 
     def hear(self, event: Event) -> Finding | None:
-        start = event.time - self._SECONDS
+        start = event.time - self.history.span(self._SECONDS)
         for gpu in event.reading.gpus if event.reading else ():
             if gpu.throttle != "heat" or not self.history.covers(start):
                 continue

@@ -54,6 +54,12 @@ class History:
     def card(self, index: int, start: float, end: float) -> list[GpuReading]:
         return [gpu for _, reading in self.between(start, end) for gpu in reading.gpus if gpu.index == index]
 
+    def span(self, seconds: float) -> float:
+        """At least this long, and long enough for a few readings where they are dear and so come seldom."""
+        count = min(8, len(self.readings) - 1)
+        spacing = (self.readings[-1][0] - self.readings[-1 - count][0]) / count if count > 0 else 0
+        return max(seconds, 5 * spacing)
+
     def covers(self, start: float) -> bool:
         return bool(self.readings) and self.readings[0][0] <= start
 

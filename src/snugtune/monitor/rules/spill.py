@@ -10,7 +10,7 @@ from snugtune.spec.units import format_size
 
 _RECENT_STEPS, _FEWEST_SLOW_STEPS, _FEWEST_EARLIER_STEPS, _FEWEST_READINGS = 7, 5, 3, 4
 # With no steps to go by, it takes longer to be sure.
-_RECENT_SECONDS_WITH_STEPS, _RECENT_SECONDS, _EARLIER_SECONDS = 2.5, 5.0, 120.0
+_RECENT_SECONDS_WITH_STEPS, _RECENT_SECONDS, _EARLIER_SECONDS = 2.5, 8.0, 120.0
 # The driver starts to spill a few hundred MiB before the card is full.
 _FULL_SHARE, _FULL_BYTES = 0.02, 400 * 2**20
 _BUSY = 0.85
@@ -43,7 +43,8 @@ class Spill(Rule):
         step = self.history.last_step
         if step and step.memory_bytes and gpu.total_bytes and step.memory_bytes > 1.05 * gpu.total_bytes:
             return f"the run holds {format_size(step.memory_bytes)}"
-        shared = known(each.shared_gpu_bytes for _, each in self.history.between(now - _RECENT_SECONDS, now))
+        recent = self.history.between(now - self.history.span(_RECENT_SECONDS), now)
+        shared = known(each.shared_gpu_bytes for _, each in recent)
         if len(shared) >= _FEWEST_READINGS and self._shared_with_room is not None:
             growth = min(shared[-_FEWEST_READINGS:]) - self._shared_with_room
             if growth > _SHARED_GROWTH_BYTES:
@@ -52,7 +53,7 @@ class Spill(Rule):
 
     def _inferred(self, gpu: GpuReading, now: float) -> str | None:
         history, slowdown = self.history, ""
-        start, end = now - _RECENT_SECONDS, now
+        start, end = now - history.span(_RECENT_SECONDS), now
         if history.plan:
             paces = list(history.paces)
             before, lately = paces[:-_RECENT_STEPS], paces[-_RECENT_STEPS:]
@@ -62,7 +63,7 @@ class Spill(Rule):
             if sum(each.tokens_per_second < _LOW_PACE * was for each in lately) < _FEWEST_SLOW_STEPS:
                 return None
             end = lately[-1].ended
-            start = min(lately[0].started, end - _RECENT_SECONDS_WITH_STEPS)
+            start = min(lately[0].started, end - history.span(_RECENT_SECONDS_WITH_STEPS))
             slowdown = f"the pace fell from {was:,.0f} to {is_now:,.0f} tokens/s"
         recent = history.card(gpu.index, start, end)
         if len(recent) < _FEWEST_READINGS or not _is_waiting_on_memory(recent):
@@ -72,15 +73,14 @@ class Spill(Rule):
         if not (watts := known(each.watts for each in recent)):
             # Many laptops give no power. Only Windows' driver spills unasked, so there the pace is enough.
             return slowdown if self._can_spill_unasked else None
-        if len(earlier_watts) < _FEWEST_READINGS:
+        if len(earlier_watts) < _FEWEST_READINGS * (1 if slowdown else 3):
             return None
         was, is_now = median(earlier_watts), median(watts)
-        # With no slower steps to bear it out, the fall must stand well clear of the sensor's own noise.
-        noise = 0 if slowdown else 3 * median(abs(each - was) for each in earlier_watts)
-        if is_now < min(_LOW_POWER * was, was - noise):
+        # With no slower steps to bear it out, most readings must show the fall, and not just half of them.
+        if (is_now if slowdown else sorted(watts)[len(watts) * 4 // 5]) < _LOW_POWER * was:
             power = f"power fell from {was:.0f} W to {is_now:.0f} W with no throttling"
             return f"{slowdown}, and {power}" if slowdown else f"{power}, while it stayed busy"
-        if self._can_spill_unasked and is_now < _LOW_POWER_FROM_THE_START * (gpu.limit_watts or 0):
+        if self._can_spill_unasked and max(was, is_now) < _LOW_POWER_FROM_THE_START * (gpu.limit_watts or 0):
             return f"it is busy all the time, yet draws {is_now:.0f} W of {gpu.limit_watts:.0f} W"
         return None
 
