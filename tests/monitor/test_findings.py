@@ -81,7 +81,7 @@ def test_windows_counter_shows_a_spill_with_no_other_sign_but_pinned_memory_does
 @pytest.mark.parametrize("is_ours", [True, False])
 def test_faults_are_found_where_readings_are_dear_and_come_seldom(is_ours):
     hot, swapping = HEALTHY | {"throttle": "heat"}, HEALTHY | {"swap": 900, "faults": 3000}
-    events = trace((80, HEALTHY), (50, SPILLING), (80, hot), (80, swapping), with_steps=is_ours)
+    events = trace((200, HEALTHY), (80, SPILLING), (80, hot), (80, swapping), with_steps=is_ours)
     sparse = [event for event in events if not event.reading or event.time % 6 == 0]
     assert codes(sparse, PLAN if is_ours else None) == ["vram-spill", "thermal-throttling", "swapping"]
 
