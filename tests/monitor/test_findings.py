@@ -114,6 +114,10 @@ def test_a_card_that_waits_for_a_download_is_not_underused():
 
 def test_pauses_a_busy_cpu_and_very_quick_steps_are_not_a_slow_pace():
     assert codes(trace(*[(50, HEALTHY), (1, HEALTHY | {"seconds": 200})] * 4)) == []
+    scoring = [
+        Event(kind="progress", time=t, step=1, tokens=1000 + (t > 70), train_seconds=t) for t in range(1, 99)
+    ]
+    assert codes(scoring) == []
     on_a_cpu = laptop_plan(kind="cpu")
     assert codes(trace((100, HEALTHY | {"seconds": 1.4})), on_a_cpu) == []
     assert codes(trace((100, HEALTHY | {"seconds": 3})), on_a_cpu) == ["slow-pace"]

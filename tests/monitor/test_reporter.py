@@ -23,7 +23,10 @@ def reporting(path, heard=None, track=(), folder=None):
     with Reporter(folder, None if heard is None else heard.append, track) as emit:
         emit("plan", plan=plan)
         if is_new:
-            folder.open((RELEASED / "job.yaml").read_text(), plan.model_dump_json())
+            path.mkdir(exist_ok=True)
+            folder.open(
+                {"job.yaml": (RELEASED / "job.yaml").read_text(), "plan.json": plan.model_dump_json()}
+            )
         emit.begin()
         yield emit, folder
 
@@ -50,6 +53,11 @@ def test_a_healthy_run_is_measured_logged_and_reported(command, tiny_model, pair
     assert readings[0]["ram_bytes"] > 2**27 and events[-1]["kind"] == "end"
     assert f"{summary['eval']['tuned']['loss']:.4f}" in (run / "report.html").read_text(encoding="utf-8")
     assert scalars(run, "train/loss") == list(enumerate(summary["losses"], 1))
+    (run / "report.html").unlink()
+    assert (
+        command("train", run / "job.yaml", "--out", run, "--resume")[0] == 0
+        and (run / "report.html").exists()
+    )
     assert "track" not in (run / "job.yaml").read_text()
     assert "snugtune-monitor" not in [thread.name for thread in threading.enumerate()]
 

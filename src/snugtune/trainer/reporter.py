@@ -14,8 +14,8 @@ from snugtune.monitor.sampling import BackgroundSampler
 from snugtune.monitor.trackers import Trackers
 from snugtune.reports.log import STOPPED, logged_events
 from snugtune.reports.record import read_run, read_settings
-from snugtune.spec.errors import SnugtuneError
-from snugtune.spec.findings import Finding
+from snugtune.spec.errors import SnugtuneError, StoppedError
+from snugtune.spec.findings import Finding, Severity
 from snugtune.spec.plan import Plan
 from snugtune.spec.results import Event
 from snugtune.trainer.folder import RunFolder
@@ -43,7 +43,7 @@ class Reporter:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        if self._began is None:
+        if error and self._began is None:
             return
         self._stop_monitor()
         # The disk may be what failed, and the run's own outcome is the one to raise.
@@ -57,6 +57,8 @@ class Reporter:
     def begin(self) -> None:
         """Starts the monitor and the trackers, once the plan is emitted and the folder is open."""
         assert self._plan is not None
+        if self._began is not None:
+            return
         self._began = time.time()
         for event in logged_events(self._folder.path):
             self._judge.recall(event)
@@ -107,7 +109,8 @@ class Reporter:
     def _log_ending(self, error: BaseException) -> None:
         """For the report only: the caller gets the error itself."""
         if isinstance(error, SnugtuneError):
-            finding = Finding(code=STOPPED, severity="error", message=error.message, fix=error.fix)
+            severity: Severity = "note" if isinstance(error, StoppedError) else "error"
+            finding = Finding(code=STOPPED, severity=severity, message=error.message, fix=error.fix)
         elif isinstance(error, Exception):
             finding = Finding(code=STOPPED, severity="error", message=f"{type(error).__name__}: {error}")
         else:
@@ -130,6 +133,6 @@ class Reporter:
 
 def _gpu_uuids(plan: Plan) -> list[str]:
     """CUDA and NVML number the cards differently, and agree only on these."""
-    is_on_one = plan.setup.engine == "local"
-    devices = [plan.hardware.device] if is_on_one else range(torch.cuda.device_count())
+    several = list(plan.hardware.device_memory)[: plan.setup.processes] if plan.setup.processes > 1 else []
+    devices = several or [plan.hardware.device]
     return [f"GPU-{torch.cuda.get_device_properties(device).uuid}" for device in devices]

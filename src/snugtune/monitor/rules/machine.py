@@ -120,11 +120,12 @@ class SlowPace(Rule):
         marks = self._marks = [*self._marks[-self._SPANS :], (seconds, tokens)]
         expected = 1 / (1 / plan.tokens_per_second + self._SECONDS_A_STEP * plan.steps / plan.tokens)
         low = expected * (self._LOW_PACE_ON_A_CPU if plan.hardware.kind == "cpu" else self._LOW_PACE)
-        if len(marks) <= self._SPANS or any(b[1] - a[1] >= low * (b[0] - a[0]) for a, b in pairwise(marks)):
+        # A span with no tokens at all was spent on something other than steps.
+        slow = [0 < b[1] - a[1] < low * (b[0] - a[0]) for a, b in pairwise(marks)]
+        if sum(slow) < self._SPANS:
             return None
         span = seconds - marks[0][0]
-        if (pace := (tokens - marks[0][1]) / span) <= 0:
-            return None
+        pace = (tokens - marks[0][1]) / span
         rest = format_duration(max(0, plan.tokens - tokens) / pace)
         return self.finding(
             f"For {format_duration(span)} the run has made {pace:,.0f} tokens/s, against a predicted "
