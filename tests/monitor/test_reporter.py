@@ -12,6 +12,7 @@ from traces import RELEASED, laptop_plan
 
 import snugtune
 from snugtune.monitor import trackers
+from snugtune.spec.units import format_size
 from snugtune.trainer.folder import RunFolder
 from snugtune.trainer.reporter import Reporter
 
@@ -51,7 +52,7 @@ def test_a_healthy_run_is_measured_logged_and_reported(command, tiny_model, pair
     events = [json.loads(line) for line in (run / "events.jsonl").read_text().splitlines()]
     readings = [event["reading"] for event in events if event["kind"] == "reading"]
     assert readings[0]["ram_bytes"] > 2**27 and events[-1]["kind"] == "end"
-    assert f"{summary['eval']['tuned']['loss']:.4f}" in (run / "report.html").read_text(encoding="utf-8")
+    assert format_size(summary["peak_bytes"]) in (run / "report.html").read_text(encoding="utf-8")
     assert scalars(run, "train/loss") == list(enumerate(summary["losses"], 1))
     (run / "report.html").unlink()
     assert (

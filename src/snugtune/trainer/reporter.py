@@ -134,5 +134,5 @@ class Reporter:
 def _gpu_uuids(plan: Plan) -> list[str]:
     """CUDA and NVML number the cards differently, and agree only on these."""
     several = list(plan.hardware.device_memory)[: plan.setup.processes] if plan.setup.processes > 1 else []
-    devices = several or [plan.hardware.device]
+    devices = several or [plan.hardware.device or "cuda"]
     return [f"GPU-{torch.cuda.get_device_properties(device).uuid}" for device in devices]
