@@ -192,6 +192,11 @@ def test_a_flag_drops_the_job_files_settings_that_it_supersedes(tmp_path):
     job = Request.of(tmp_path / "job.yaml", {"epochs": 2, "method": "full", "eval": False}).job
     assert (job.max_steps, job.rank, job.eval_data) == (None, None, None)
     assert Request.of(tmp_path / "job.yaml", {"method": "lora"}).job.rank == 4
+    (tmp_path / "job.yaml").write_text(
+        "model: m\nengine: deepspeed\nprocesses: 2\nset: {zero_stage: 3, loss_chunk: 8}"
+    )
+    machine = Request.of(tmp_path / "job.yaml", {"engine": "local"}).machine
+    assert (machine.processes, machine.set) == (None, {"loss_chunk": 8})
 
 
 @given(st.integers(1, 10**6), st.sampled_from([("GB", 10**9), ("gib", 2**30), (" MiB", 2**20), ("B", 1)]))

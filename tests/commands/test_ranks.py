@@ -76,8 +76,8 @@ def test_a_silent_rank_and_a_stalled_one_are_named_and_a_slow_start_is_not():
         )
 
     assert first_fault(lambda beat: [f"{beat} {beat} a", f"{beat} {beat // 50} b"], 60) is None
-    assert first_fault(lambda beat: [f"{beat} 0 a", f"{beat} 0 b"], None) is None
-    beat, fault = first_fault(lambda beat: [f"{beat} 9 a", f"{min(beat, 5)} 9 b"], None)
+    assert first_fault(lambda beat: [f"{beat} 0 a", f"{beat} 0 b"], 3600) is None
+    beat, fault = first_fault(lambda beat: [f"{beat} 9 a", f"{min(beat, 5)} 9 b"], 3600)
     assert beat == 35 and "Rank 1 hangs or is gone" in fault
     beat, fault = first_fault(lambda beat: [f"{beat} 9 a", f"{beat} 8 loop.py, line 3"], 60)
     assert beat == 60 and "Rank 1 hangs in loop.py, line 3" in fault

@@ -24,10 +24,15 @@ def test_a_model_that_fits_is_copied_and_cards_that_do_not_help_stay_idle(shaped
 
 
 def test_state_that_fits_no_card_is_sharded_within_the_smaller_limit(shaped):
-    job = {"method": "full", "optimizer": "adamw", "max_length": 256, "set": {"storage": "fp32"}}
-    plan = snugtune.plan(shaped(LLAMA), gpu="2xA100-40GB", memory="10GB,22GB", processes=2, **job)
-    assert plan.fits and plan.setup.engine == "fsdp" and plan.peak_bytes <= 10**10
-    assert [plan.hardware.of_rank(rank).memory_bytes for rank in (0, 1)] == [22 * 10**9, 10**10]
+    job = {
+        "method": "full",
+        "optimizer": "adamw",
+        "max_length": 256,
+        "set": {"storage": "fp32", "offload_optimizer": False},
+    }
+    plan = snugtune.plan(shaped(LLAMA), gpu="2xA100-40GB", memory="12GB,22GB", processes=2, **job)
+    assert plan.fits and plan.setup.engine == "fsdp" and plan.peak_bytes <= 12 * 10**9
+    assert [plan.hardware.of_rank(rank).memory_bytes for rank in (0, 1)] == [22 * 10**9, 12 * 10**9]
     assert plan.memory["optimizer"] == 2 * plan.memory["weights"]
     assert sum((plan.memory | plan.modelled).values()) == plan.peak_bytes
 

@@ -46,6 +46,7 @@ CASES |= {
     "fsdp-bf16": ("fsdp", "t5", "full", BF16),
     "zero3-bf16": ("zero3", "gemma2", "lora", BF16),
     "zero2-bf16": ("zero2-offload", "t5", "full", BF16),
+    "zero2-bf16-nf4": ("zero2", "llama3", "lora", {**BF16, "quantize": "nf4"}),
     "zero3-gpt2": ("zero3", "gpt2", "full", {"feed_forward_tile": 16}),
     "ddp-galore": ("ddp", "t5", "galore", {"optimizer": "adafactor"}),
 }

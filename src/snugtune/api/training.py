@@ -4,7 +4,7 @@ import json
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from snugtune.api.inputs import Name, open_model, rows_as_files
 from snugtune.data.prepare import Prepared, prepare
@@ -16,10 +16,9 @@ from snugtune.planner.problem import Problem
 from snugtune.planner.recorder import forget_operations
 from snugtune.planner.stating import state_problems
 from snugtune.spec.errors import DoesNotFitError, InputError
-from snugtune.spec.findings import Finding
 from snugtune.spec.plan import Plan
 from snugtune.spec.request import Request, job_file_text
-from snugtune.spec.results import Evaluation, Event, TrainResult
+from snugtune.spec.results import Event, TrainResult
 from snugtune.spec.setup import Setup
 from snugtune.spec.torchrun import torchrun_place
 from snugtune.step.engines.zero_config import zero_config
@@ -28,7 +27,10 @@ from snugtune.trainer.folder import RunFolder
 from snugtune.trainer.reporter import Reporter
 from snugtune.trainer.resuming import require_same_run, stamp_of
 from snugtune.trainer.run import run
-from snugtune.trainer.state import Order, RunState
+from snugtune.trainer.state import Order
+
+if TYPE_CHECKING:
+    from snugtune.trainer.ranks.serving import Leader
 
 
 def train(
@@ -46,18 +48,23 @@ def train(
             raise InputError(
                 "--gpu names another machine, which can be planned for but not trained on.", "Leave it out."
             )
-        if (place := torchrun_place()) and place.rank:
-            from snugtune.trainer.ranks.serving import follow
 
-            order, state = follow(place, {key: str(path) for key, path in given_files.items()})
-            return _result(order.out, order.plan, state, None, [])
-        folder = RunFolder(request.out, request.job.model, request.saving.resume)
-        with folder.claimed(), Reporter(folder, on_event, request.track) as emit:
-            return _train_in(folder, request, given_files, emit)
+        def train_here(leader: "Leader | None") -> TrainResult:
+            folder = RunFolder(request.out, request.job.model, request.saving.resume)
+            with folder.claimed(), Reporter(folder, on_event, request.track) as emit:
+                return _train_in(folder, request, given_files, emit, leader)
+
+        if (place := torchrun_place()) is None:
+            return train_here(None)
+        from snugtune.trainer.ranks import serving
+
+        if place.rank:
+            return serving.follow(place, {key: str(path) for key, path in given_files.items()})
+        return serving.Leader(place).lead(train_here)
 
 
 def _train_in(
-    folder: RunFolder, request: Request, given_files: dict[str, Path], emit: Reporter
+    folder: RunFolder, request: Request, given_files: dict[str, Path], emit: Reporter, leader: "Leader | None"
 ) -> TrainResult:
     job, source = open_model(request.job)
     emit("stage", stage="Reading the data")
@@ -70,7 +77,7 @@ def _train_in(
         state = checkpoints.finished() if (folder.path / "model").exists() else None
         start_from = None if state else checkpoints.latest(lambda finding: emit("finding", finding=finding))
         so_far = checkpoints.state(start_from) if start_from else state
-        require_same_run(earlier, so_far and so_far.data, problem.job, stamp)
+        require_same_run(earlier, so_far.data if so_far else None, problem.job, stamp)
         if (folder.path / "summary.json").exists():
             return TrainResult.model_validate_json((folder.path / "summary.json").read_bytes())
         emit("stage", stage=f"Going on from step {so_far.steps if so_far else 0}")
@@ -103,10 +110,10 @@ def _train_in(
             data=stamp,
             start_from=start_from,
         )
-        plan, state = run(order, problem, data, open_folder, emit)
+        plan, state = run(order, problem, data, open_folder, emit, leader)
     else:
         open_folder(plan)
-    result = _result(str(folder.path), plan, state, None, emit.findings)
+    result = state.result(str(folder.path), plan).model_copy(update={"findings": tuple(emit.findings)})
     folder.write("summary.json", result.model_dump_json(indent=2))
     emit("end")
     return result
@@ -127,20 +134,3 @@ def _announced_plan(problem: Problem, data: Prepared, earlier_setup: Setup | Non
     if not plan.fits:
         raise DoesNotFitError(*why_nothing_fits(plan))
     return plan
-
-
-def _result(
-    out: str, plan: Plan, state: RunState, evaluation: Evaluation | None, findings: list[Finding]
-) -> TrainResult:
-    return TrainResult(
-        out=out,
-        steps=state.steps,
-        tokens=state.tokens,
-        train_seconds=state.seconds,
-        losses=tuple(state.losses),
-        skipped_steps=state.skipped_steps,
-        peak_bytes=state.peak_bytes,
-        plan=plan,
-        eval=evaluation,
-        findings=tuple(findings),
-    )

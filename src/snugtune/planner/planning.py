@@ -50,7 +50,11 @@ def learning_alike(problem: Problem, setup: Setup) -> Problem:
     kept = ["path", "dtype", "quantize", "optimizer", "update_in_backward"]
     # Weights that were published in 16 bits are the same in any storage.
     is_exact_anyway = problem.job.method == "lora" and problem.source.saved_dtype != "fp32"
-    kept += [] if is_exact_anyway or problem.pins.keys() & {"dtype", "engine"} else ["storage"]
+    # Another dtype or engine may need another storage.
+    is_moved = any(
+        problem.pins.get(name, value) != value for name, value in setup if name in ("dtype", "engine")
+    )
+    kept += [] if is_exact_anyway or is_moved else ["storage"]
     pins = {name: getattr(setup, name) for name in kept} | problem.pins
     for name in (name for name in ("path", "quantize", "optimizer") if pins[name] != getattr(setup, name)):
         raise InputError(

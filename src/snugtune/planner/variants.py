@@ -65,6 +65,8 @@ def variants(problem: Problem, dtypes: list[Dtype]) -> tuple[list[Variant], list
             arrangements(problem, precision["storage"]), *options.values()
         ):
             fields = precision | engine | dict(zip(options, values, strict=True))
+            if "storage" not in pins and not _suits_engine(fields, problem):
+                continue
             setup, reasons = _first_valid(
                 fields, problem, [pins["path"]] if "path" in pins else ["fast", "stock"]
             )
@@ -77,6 +79,13 @@ def variants(problem: Problem, dtypes: list[Dtype]) -> tuple[list[Variant], list
     if not found:
         raise InputError(f"That setup cannot run: {_likeliest_reason(refused)}.", _how_to_unpin(problem))
     return sorted(found, key=lambda variant: variant.departure), refused
+
+
+def _suits_engine(fields: dict[str, Any], problem: Problem) -> bool:
+    """DeepSpeed holds weights in the matmuls' dtype, and it alone can train ones that are held in fp16."""
+    if fields["engine"] == "deepspeed":
+        return fields["storage"] == fields["dtype"]
+    return fields["storage"] != "fp16" or problem.job.method == "lora"
 
 
 def _narrowed(name: str, asked: str, pins: dict[str, Any], free: list[str]) -> list[Any]:
@@ -156,8 +165,7 @@ def _kernels(path: str, dtype: Dtype, problem: Problem) -> tuple[str, ...]:
 
 def _likeliest_reason(refused: list[Rejected]) -> str:
     """The last kernel tried for the first variant asks the least, so its reason is the pins' own."""
-    # DeepSpeed takes only some of the storages that are tried, which is no fault of the pins.
-    first = next((each.setup for each in refused if each.setup.storage == each.setup.dtype), refused[0].setup)
+    first = refused[0].setup
     return [
         each.reason
         for each in refused

@@ -14,6 +14,7 @@ from snugtune.spec.job import Job
 from snugtune.spec.machine import Machine
 from snugtune.spec.saving import Saving
 from snugtune.spec.setup import Setup
+from snugtune.spec.torchrun import torchrun_place
 
 FORMAT_VERSION = 1
 _MAX_FILE_BYTES, _MAX_DEPTH = 2**18, 4
@@ -26,6 +27,7 @@ _SUPERSEDES = {
     "method": ("rank", "alpha", "targets", "lora_dropout", "freeze_embeddings"),
     "eval_data": ("eval",),
     "eval": ("eval_data",),
+    "engine": ("engine", "zero_stage", "offload_optimizer", "offload_parameters", "bucket_size"),
 }
 
 SpecType = TypeVar("SpecType", bound=Spec)
@@ -57,9 +59,7 @@ class Request:
         is_file = model.lower().endswith((".yaml", ".yml")) and not Path(model).is_dir()
         saved = _read(Path(model)) if is_file else {"model": model}
         earlier = saved.pop("setup", None)
-        usual = {name: each.default for name, each in Job.model_fields.items()} | saved
-        for key in (key for key in _SUPERSEDES if key in given and given[key] != usual[key]):
-            saved = {name: value for name, value in saved.items() if name not in _SUPERSEDES[key]}
+        saved = _without_superseded(saved, given)
         settings = {key: value for key, value in (saved | given).items() if value is not None}
         if isinstance(saved.get("set"), dict) and isinstance(given.get("set"), dict):
             settings["set"] = saved["set"] | given["set"]
@@ -102,6 +102,20 @@ def _trackers(given: Any, place: str) -> tuple[str, ...]:
             f"{place}: there is no tracker {name[:60]!r}.", f"Name one or both of: {','.join(_TRACKERS)}"
         )
     return names
+
+
+def _without_superseded(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    usual = {name: each.default for name, each in (Job.model_fields | Machine.model_fields).items()} | saved
+    changed = [key for key in _SUPERSEDES if key in given and given[key] != usual[key]]
+    dropped = {name for key in changed for name in _SUPERSEDES[key]}
+    if given.get("engine") == "local" or torchrun_place():
+        dropped.add("processes")
+    if given.get("processes") not in (None, 1) and saved.get("engine") == "local":
+        dropped.add("engine")
+    kept = {name: value for name, value in saved.items() if name not in dropped}
+    if isinstance(pins := kept.get("set"), dict):
+        kept["set"] = {name: value for name, value in pins.items() if name not in dropped}
+    return kept
 
 
 def _path_as_text(value: Any) -> Any:

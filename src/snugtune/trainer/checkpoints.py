@@ -71,19 +71,26 @@ class Checkpoints:
             shutil.rmtree(self.path / f"{name}.partial", ignore_errors=True)
             if self._is_whole(name):
                 best = self.state(name).best_step
-                if best is None or self._is_whole(_name("best", best)):
+                if best is None or self.has_best(best):
                     return name
             message = f"The checkpoint {name} is half-written or damaged, so the run goes on from before it."
             tell(Finding(code="damaged-checkpoint", severity="warning", message=message))
         return None
 
     def state(self, name: str) -> RunState:
-        return RunState.model_validate_json((self.path / name / "state.json").read_bytes())
+        try:
+            return RunState.model_validate_json((self.path / name / "state.json").read_bytes())
+        except OSError as error:
+            fix = "Every machine must be able to read the run folder."
+            raise InputError(f"{self.path / name} cannot be read: {error.strerror}.", fix) from error
 
     def tensors(self, name: str) -> Iterator[tuple[str, Tensor]]:
         for path in sorted((self.path / name).glob("tensors-*.safetensors")):
             with safe_open(path, framework="pt") as file:
                 yield from ((key, file.get_tensor(key)) for key in file.keys())  # noqa: SIM118
+
+    def has_best(self, step: int) -> bool:
+        return self._is_whole(_name("best", step))
 
     def best_tensors(self, step: int) -> Iterator[tuple[str, Tensor]]:
         return self.tensors(_name("best", step))

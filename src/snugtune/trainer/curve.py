@@ -55,7 +55,16 @@ class Curve:
         if state.best_step is None:
             return
         best, last = losses[state.best_step], losses.get(state.steps, math.inf)
-        if last > best * (1 if self.has_stalled else _CLEARLY_WORSE):
+        if last <= best * (1 if self.has_stalled else _CLEARLY_WORSE):
+            return
+        if self._engine.group.max(not self._keeper.checkpoints.has_best(state.best_step))[0]:
+            message = (
+                f"The last model is saved, although that of step {state.best_step} had a lower held-out loss."
+            )
+            self._note(
+                "best-unreadable", message, "Every machine must be able to read the run folder, whole."
+            )
+        else:
             self._engine.restore(self._keeper.checkpoints.best_tensors(state.best_step))
             message = (
                 f"The model of step {state.best_step} is the one saved: its held-out loss was {best:.4f}, "

@@ -87,8 +87,11 @@ class RunFolder:
         if not self.is_open:
             self._waiting.append(event)
             return
-        with _writing(path := self.path / "events.jsonl"), path.open("a", encoding="utf-8") as file:
-            file.write(event.model_dump_json(exclude_none=True) + "\n")
+        line = (event.model_dump_json(exclude_none=True) + "\n").encode()
+        # On a full disk the log loses lines, and never half of one. Stopping would lose the run.
+        with contextlib.suppress(OSError), (self.path / "events.jsonl").open("ab", buffering=0) as file:
+            if (written := file.write(line)) < len(line):
+                file.truncate(file.tell() - written)
 
     def _refuse_if_taken(self) -> None:
         if self.holds_run and not self._resume:

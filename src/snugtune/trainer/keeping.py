@@ -1,12 +1,11 @@
 """When a run writes a checkpoint, and what it does if it cannot."""
 
 import time
-from functools import partial
 from pathlib import Path
 
 from snugtune.spec.findings import Finding
 from snugtune.step.engines.engine import Engine
-from snugtune.step.engines.group import Fetch
+from snugtune.step.engines.group import LONG_PATIENCE_SECONDS, Fetch
 from snugtune.trainer.checkpoints import Checkpoints, NotFiniteError
 from snugtune.trainer.progress import Emit
 from snugtune.trainer.state import Order, RunState
@@ -30,8 +29,6 @@ class Keeper:
         state.loss_scale = engine.scale.value, engine.scale.good_steps
         if self._write("step", engine.weights() | engine.optimizer_state()):
             self.saved_step = state.steps
-            if engine.group.leads:
-                self.checkpoints.prune(self._saving.keep_checkpoints, state.steps)
         self._saved_at = time.monotonic()
 
     def save_as_best(self) -> None:
@@ -42,8 +39,15 @@ class Keeper:
 
     def _write(self, kind: str, tensors: dict[str, Fetch]) -> bool:
         failure: Exception | None = None
+
+        def write(lent: dict[str, Fetch]) -> None:
+            self.checkpoints.write(kind, self._state, lent)
+            if kind == "step":
+                self.checkpoints.prune(self._saving.keep_checkpoints, self._state.steps)
+
         try:
-            self._engine.group.lend(tensors, partial(self.checkpoints.write, kind, self._state))
+            with self._engine.group.patient_for(LONG_PATIENCE_SECONDS):
+                self._engine.group.lend(tensors, write)
         except NotFiniteError as error:
             # It must not push a good one out. The next step's loss ends the run, and tells why.
             failure = error

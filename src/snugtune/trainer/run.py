@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import huggingface_hub
 
@@ -15,7 +15,6 @@ from snugtune.planner.problem import Problem
 from snugtune.spec.findings import Finding
 from snugtune.spec.plan import Plan
 from snugtune.spec.setup import DTYPE_BYTES
-from snugtune.spec.torchrun import torchrun_place
 from snugtune.step.engines.group import Group
 from snugtune.trainer.budget import Budget, OutOfMemoryError
 from snugtune.trainer.checkpoints import Checkpoints
@@ -24,9 +23,17 @@ from snugtune.trainer.progress import Emit
 from snugtune.trainer.state import Order, RunState
 from snugtune.trainer.work import TRAINING, Work
 
+if TYPE_CHECKING:
+    from snugtune.trainer.ranks.serving import Leader
+
 
 def run(
-    order: Order, problem: Problem, data: Prepared, open_folder: Callable[[Plan], None], emit: Emit
+    order: Order,
+    problem: Problem,
+    data: Prepared,
+    open_folder: Callable[[Plan], None],
+    emit: Emit,
+    leader: "Leader | None",
 ) -> tuple[Plan, RunState]:
     """Gives the plan that it ended on. The folder is opened only for step 1, so that bad input leaves nothing."""
     _check_disk(problem, order)
@@ -41,13 +48,16 @@ def run(
 
     while True:
         try:
+            if leader:
+                return order.plan, leader.serve(order, problem.source, data, pass_on)
             return order.plan, _attempt(order, problem, data, pass_on)
         except OutOfMemoryError as error:
             # Without its traceback, which holds the model.
             failure = OutOfMemoryError(error.message, error.fix)
         gc.collect()
+        Budget.of(order.plan).give_back()
         # Under torchrun the other processes are not ours to start again.
-        if torchrun_place() or (leaner := plan_leaner(problem, order.plan)) is None:
+        if leader or (leaner := plan_leaner(problem, order.plan)) is None:
             raise failure
         changes = " ".join(
             f"{key}={value}".lower() for key, value in leaner.setup.differences(order.plan.setup).items()
@@ -64,12 +74,10 @@ def _attempt(order: Order, problem: Problem, data: Prepared, emit: Emit) -> RunS
     if plan.setup.engine == "local":
         work = Work(order, problem.source, data, problem.workload, Group(), emit)
         return work.do(Device.named(plan.hardware.device or "cpu"), Budget.of(plan))
-    # Not every build of torch has what these import.
-    from snugtune.trainer.ranks import launching, serving
+    # Not every build of torch has what this imports.
+    from snugtune.trainer.ranks.launching import launch
 
-    if place := torchrun_place():
-        return serving.lead(order, problem.source, data, place, emit)
-    return launching.launch(order, emit)
+    return launch(order, emit)
 
 
 def _check_disk(problem: Problem, order: Order) -> None:

@@ -5,6 +5,7 @@ from pydantic import BaseModel
 from snugtune.spec.base import Spec
 from snugtune.spec.job import Job
 from snugtune.spec.plan import Plan
+from snugtune.spec.results import TrainResult
 from snugtune.spec.saving import Saving
 
 
@@ -37,6 +38,21 @@ class RunState(BaseModel):
     @property
     def steps(self) -> int:
         return len(self.losses)
+
+    def result(self, out: str, plan: Plan) -> TrainResult:
+        """With nothing evaluated."""
+        return TrainResult(
+            out=out,
+            steps=self.steps,
+            tokens=self.tokens,
+            train_seconds=self.seconds,
+            losses=tuple(self.losses),
+            skipped_steps=self.skipped_steps,
+            peak_bytes=self.peak_bytes,
+            plan=plan,
+            eval=None,
+            findings=(),
+        )
 
 
 class Order(Spec):

@@ -40,6 +40,7 @@ class Work:
         self._order, self._source, self._data, self._workload = order, source, data, workload
         self._group, self._emit = group, emit
         self._checkpoints = Checkpoints(Path(order.out))
+        self._patience = max(_LEAST_PATIENCE_SECONDS, 10 * (order.plan.seconds or 3600) / order.plan.steps)
 
     def do(self, device: Device, budget: Budget) -> RunState:
         order = self._order
@@ -50,7 +51,9 @@ class Work:
             budget.give_back()
             if (sample := self._workload.sample(order.plan.setup)).is_worth_rehearsing:
                 self._emit("stage", stage="Rehearsing the largest batch")
-                engine.rehearse(map(Batch.of_sizes, sample.worst), sample.accumulates)
+                # Kernels are loaded and links set up at their first use, and no layer is counted.
+                with self._group.patient_for(5 * self._patience):
+                    engine.rehearse(map(Batch.of_sizes, sample.worst), sample.accumulates)
             if order.start_from:
                 engine.restore(self._checkpoints.tensors(order.start_from))
                 engine.scale.value, engine.scale.good_steps = state.loss_scale or (engine.scale.value, 0)
@@ -95,9 +98,8 @@ class Work:
             else None
         )
         steps = train_steps(engine, data.train, self._workload.schedule, state, progress)
-        group.patience = max(_LEAST_PATIENCE_SECONDS, 10 * (plan.seconds or 3600) / plan.steps)
         try:
-            with progress.following(engine.network):
+            with progress.following(engine.network), group.patient_for(self._patience):
                 for _ in () if curve and curve.has_stalled else steps:
                     if curve:
                         curve.after_step(is_last=state.steps == plan.steps)
@@ -124,7 +126,6 @@ class Work:
                 budget.free_reserve()
                 self._rescue(engine, keeper)
             raise
-        group.patience = None
         if curve:
             curve.finish()
 

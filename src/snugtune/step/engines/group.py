@@ -1,6 +1,7 @@
 """The processes that train together, and the little that they tell each other outside the step."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
 
@@ -11,6 +12,9 @@ from torch import Tensor
 Key = TypeVar("Key", bound=Hashable)
 Fetch = Callable[[], Tensor]
 
+# For loading and saving, whose pace is a disk's or a network's.
+LONG_PATIENCE_SECONDS = 3600
+
 
 class Group:
     """With more than one process, torch's default process group must be up."""
@@ -19,11 +23,19 @@ class Group:
         self.rank, self.size = rank, size
         # For a watchdog: a count that rises while work goes on, and the seconds for which it may stand still.
         self.pulse = 0
-        self.patience: float | None = None
+        self.patience: float = LONG_PATIENCE_SECONDS
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
+
+    @contextmanager
+    def patient_for(self, seconds: float) -> Iterator[None]:
+        earlier, self.patience, self.pulse = self.patience, seconds, self.pulse + 1
+        try:
+            yield
+        finally:
+            self.patience, self.pulse = earlier, self.pulse + 1
 
     def sum(self, *values: float) -> list[float]:
         return self._reduce(values, "SUM")

@@ -46,9 +46,13 @@ class Zero(Engine):
         self._adamw = torch.optim.AdamW(
             decay_groups(parameters, decays), betas=BETAS, eps=EPSILON, fused=True
         )
+        # DeepSpeed casts every parameter to its dtype, and a quantized weight's scales must stay in fp32.
+        packed = [(each, each.data) for name, each in network.named_parameters() if ".packed." in name]
         self._engine, *_ = deepspeed.initialize(
             model=network, optimizer=self._adamw, config=zero_config(job, setup)
         )
+        for part, values in packed:
+            part.data = values
         self._scaler, self._has_stepped = self._engine.optimizer.loss_scaler, False
         # Stage 2 links weights to their state once, when only the first group's would exist.
         for flat in (each for members in self._adamw.param_groups for each in members["params"]):
@@ -67,13 +71,14 @@ class Zero(Engine):
         return shard if setup.shards_weights else None
 
     def take(self, batches: Sequence[Batch], trained: int, lr: float, seed: int) -> Update:
-        self.is_intact = False
-        self._scaler.cur_scale = self.scale.value
+        # The scale is ours, so that it is saved and gives up as with any engine.
+        self._scaler.cur_scale, self._scaler.raise_error_at_min_scale = self.scale.value, False
         loss, _ = self._measure(batches, trained, lr, seed, 1.0)
         if not math.isfinite(loss):
             return Update(loss, math.nan, False)
         for group in self._adamw.param_groups:
             group["lr"] = lr
+        self.is_intact = False
         self._engine.step()
         has_overflowed = bool(self._engine.optimizer.overflow)
         self._has_stepped |= not has_overflowed

@@ -37,8 +37,8 @@ def launch(order: Order, emit: Emit) -> RunState:
         timeout=LONGEST_WAIT,
         master_listen_fd=listener.detach(),
     )
-    meeting = Meeting(dist.PrefixStore("snugtune-0", server))
-    meeting.give_order(order)
+    meeting = Meeting(dist.PrefixStore("snugtune-0-0", server))
+    meeting.leave("order", order)
     with _started(order, port) as (ranks, logs), stop_requests(lambda _: _ask_to_stop(ranks)) as signals:
         while True:
             codes = [rank.poll() for rank in ranks]
@@ -47,7 +47,7 @@ def launch(order: Order, emit: Emit) -> RunState:
             if any(codes):
                 raise _failure(meeting, [rank.poll() for rank in ranks], logs, signals)
             if None not in codes:
-                return meeting.state()
+                return meeting.read("state", RunState)
             time.sleep(_POLL_SECONDS)
 
 

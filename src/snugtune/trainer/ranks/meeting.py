@@ -3,22 +3,27 @@
 import itertools
 import json
 import os
+import time
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
+from pydantic import BaseModel
 
-from snugtune.spec.errors import InputError, SnugtuneError, StoppedError
+from snugtune.spec.errors import DoesNotFitError, InputError, SnugtuneError, StoppedError
 from snugtune.spec.results import Event
 from snugtune.trainer.budget import OutOfMemoryError
-from snugtune.trainer.state import Order, RunState
 
 # Others wait while the first rank reads the data, plans, downloads or saves. A hang is noticed long before.
 LONGEST_WAIT = timedelta(hours=6)
-_KINDS = {kind.__name__: kind for kind in (InputError, OutOfMemoryError, StoppedError)}
+_KINDS = {kind.__name__: kind for kind in (DoesNotFitError, InputError, OutOfMemoryError, StoppedError)}
 # The store takes values of up to 8 MiB, and a run's losses can be more.
 _PIECE = 2**22
+_POLL_SECONDS = 0.05
+_JOINS = itertools.count()
+
+Content = TypeVar("Content", bound=BaseModel)
 
 
 class Meeting:
@@ -30,13 +35,28 @@ class Meeting:
     def join(cls) -> "Meeting":
         """At the address that a launcher left in the environment."""
         store, _, _ = next(dist.rendezvous("env://", timeout=LONGEST_WAIT))
-        return cls(dist.PrefixStore(f"snugtune-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store))
+        # A script may train several times, and torchrun may start it again.
+        attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}-{next(_JOINS)}"
+        return cls(dist.PrefixStore(f"snugtune-{attempt}", store))
 
-    def give_order(self, order: Order) -> None:
-        self.store.set("order", order.model_dump_json())
+    def leave(self, key: str, content: BaseModel) -> None:
+        text = content.model_dump_json().encode()
+        starts = range(0, len(text), _PIECE)
+        for number, start in enumerate(starts):
+            self.store.set(f"{key}/{number}", text[start : start + _PIECE])
+        self.store.set(key, str(len(starts)))
 
-    def wait_for_order(self) -> Order:
-        return Order.model_validate_json(self.store.get("order"))
+    def read(self, key: str, kind: type[Content]) -> Content:
+        pieces = (self.store.get(f"{key}/{number}") for number in range(int(self.store.get(key))))
+        return kind.model_validate_json(b"".join(pieces))
+
+    def wait_for(self, *choices: list[str]) -> list[str]:
+        """Until all the keys of one choice are there, which it gives, or a process has left an error."""
+        while (found := next(filter(self.store.check, choices), None)) is None:
+            if error := self.error():
+                raise error
+            time.sleep(_POLL_SECONDS)
+        return found
 
     def send_event(self, event: Event) -> None:
         self.store.set(f"event/{self._events_sent}", event.model_dump_json(exclude_none=True))
@@ -48,17 +68,6 @@ class Meeting:
             self.store.delete_key(key)
             self._events_taken += 1
             yield event
-
-    def leave_state(self, state: RunState) -> None:
-        text = state.model_dump_json()
-        for number, start in enumerate(range(0, len(text), _PIECE)):
-            self.store.set(f"state/{number}", text[start : start + _PIECE])
-
-    def state(self) -> RunState:
-        keys = itertools.takewhile(
-            lambda key: self.store.check([key]), map("state/{}".format, itertools.count())
-        )
-        return RunState.model_validate_json(b"".join(map(self.store.get, keys)))
 
     def leave_error(self, error: SnugtuneError) -> None:
         """Only the first stays, since the others follow from it."""

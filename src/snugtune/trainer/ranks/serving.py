@@ -3,6 +3,8 @@
 import os
 import time
 import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from snugtune.models.source import ModelSource
 from snugtune.ops.device import Device
 from snugtune.planner.workload import Workload
 from snugtune.spec.errors import InputError, SnugtuneError
-from snugtune.spec.results import Event
+from snugtune.spec.results import Event, TrainResult
 from snugtune.spec.torchrun import Place, torchrun_place
 from snugtune.step.engines.group import Group
 from snugtune.trainer.budget import Budget
@@ -26,19 +28,36 @@ from snugtune.trainer.state import Order, RunState
 from snugtune.trainer.work import Work
 
 
-def lead(order: Order, source: ModelSource, data: Prepared, place: Place, emit: Emit) -> RunState:
-    """As torchrun's first rank, which has planned the run."""
-    meeting = Meeting.join()
-    meeting.give_order(order)
-    return _serve(meeting, order, source, data, place, emit)
+class Leader:
+    """torchrun's first rank, which plans the run."""
+
+    def __init__(self, place: Place) -> None:
+        self._place, self._meeting = place, Meeting.join()
+
+    def lead(self, train: Callable[["Leader"], TrainResult]) -> TrainResult:
+        """The others also hear of a run that is refused, or that has nothing left to train."""
+        with _errors_shared(self._meeting, self._place):
+            result = train(self)
+        if not self._meeting.store.check(["order"]):
+            self._meeting.leave("result", result)
+        return result
+
+    def serve(self, order: Order, source: ModelSource, data: Prepared, emit: Emit) -> RunState:
+        self._meeting.leave("order", order)
+        return _serve(self._meeting, order, source, data, self._place, emit)
 
 
-def follow(place: Place, data_files: dict[str, str]) -> tuple[Order, RunState]:
+def follow(place: Place, data_files: dict[str, str]) -> TrainResult:
     """As any other of torchrun's ranks. `data_files` are the job's files as this process was given them."""
     meeting = Meeting.join()
-    order = meeting.wait_for_order()
-    order = order.model_copy(update={"job": order.job.model_copy(update=data_files)})
-    return order, _serve(meeting, order, *_opened(order), place, lambda *_, **__: None)
+    with _errors_shared(meeting, place):
+        if meeting.wait_for(["order"], ["result"]) == ["result"]:
+            return meeting.read("result", TrainResult)
+        order = meeting.read("order", Order)
+        order = order.model_copy(update={"job": order.job.model_copy(update=data_files)})
+        return _serve(meeting, order, *_opened(order), place, lambda *_, **__: None).result(
+            order.out, order.plan
+        )
 
 
 def serve_starter() -> int:
@@ -49,16 +68,31 @@ def serve_starter() -> int:
         if place.rank == 0:
             meeting.send_event(Event(kind=kind, time=time.time(), **fields))
 
+    with suppress(SnugtuneError), _errors_shared(meeting, place), quiet_libraries():
+        order = meeting.read("order", Order)
+        state = _serve(meeting, order, *_opened(order), place, emit)
+        if place.rank == 0:
+            meeting.leave("state", state)
+        return 0
+    return 1
+
+
+@contextmanager
+def _errors_shared(meeting: Meeting, place: Place) -> Iterator[None]:
+    """Every rank ends with the first error that any had."""
     try:
-        with quiet_libraries():
-            order = meeting.wait_for_order()
-            state = _serve(meeting, order, *_opened(order), place, emit)
-    except SnugtuneError as error:
-        meeting.leave_error(error)
-        return 1
-    if place.rank == 0:
-        meeting.leave_state(state)
-    return 0
+        yield
+    except Exception as error:
+        cause = "".join(traceback.format_exception(error, limit=-2)).strip()
+        failure = SnugtuneError(
+            f"Rank {place.rank} failed: {cause}", "--resume goes on from the last checkpoint."
+        )
+        failure = error if isinstance(error, SnugtuneError) else failure
+        # The store goes with the first machine.
+        with suppress(RuntimeError):
+            meeting.leave_error(failure)
+            failure = meeting.error() or failure
+        raise failure from error
 
 
 def _opened(order: Order) -> tuple[ModelSource, Prepared]:
@@ -80,13 +114,13 @@ def _serve(
     if hardware.kind == "cuda":
         torch.cuda.set_device(device.torch)
     # DeepSpeed takes its device from these.
-    os.environ |= {
-        "DS_ACCELERATOR": hardware.kind,
-        "LOCAL_RANK": str(place.local_rank if device.torch.index is None else device.torch.index),
-    }
-    group = Group(place.rank, place.size)
-    workload = Workload.of(order.job, data).on(place.size)
-    try:
+    index = place.local_rank if device.torch.index is None else device.torch.index
+    os.environ |= {"DS_ACCELERATOR": hardware.kind, "LOCAL_RANK": str(index)}
+    group, workload = Group(place.rank, place.size), Workload.of(order.job, data).on(place.size)
+    # Forming the group would wait for a rank that has failed.
+    meeting.store.set(f"ready/{place.rank}", "")
+    meeting.wait_for([f"ready/{rank}" for rank in range(place.size)])
+    with watched(meeting, group):
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if hardware.kind == "cuda" else "gloo",
             store=dist.PrefixStore("group", meeting.store),
@@ -94,18 +128,7 @@ def _serve(
             world_size=place.size,
             timeout=LONGEST_WAIT,
         )
-        with watched(meeting, group):
-            budget = Budget.of(order.plan.model_copy(update={"hardware": hardware}))
-            state = Work(order, source, data, workload, group, emit).do(device, budget)
-    except SnugtuneError as error:
-        meeting.leave_error(error)
-        raise
-    except Exception as error:
-        cause = "".join(traceback.format_exception(error, limit=-2)).strip()
-        failure = SnugtuneError(
-            f"Rank {place.rank} failed: {cause}", "--resume goes on from the last checkpoint."
-        )
-        meeting.leave_error(failure)
-        raise meeting.error() or failure from error
+        budget = Budget.of(order.plan.model_copy(update={"hardware": hardware}))
+        state = Work(order, source, data, workload, group, emit).do(device, budget)
     dist.destroy_process_group()
     return state

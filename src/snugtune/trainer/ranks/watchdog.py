@@ -40,7 +40,7 @@ class Vigil:
         self._beats, self._pulses = [-1] * size, [-1] * size
         self._silent, self._stalled = [0] * size, 0
 
-    def hear(self, reports: list[str], patience: float | None) -> str | None:
+    def hear(self, reports: list[str], patience: float) -> str | None:
         """Gives what is wrong, if anything is."""
         beats, pulses, places = zip(*(report.split(" ", 2) for report in reports), strict=True)
         new_beats, new_pulses = list(map(int, beats)), list(map(int, pulses))
@@ -48,15 +48,15 @@ class Vigil:
             (count + 1) * (old == new)
             for count, old, new in zip(self._silent, self._beats, new_beats, strict=True)
         ]
-        self._stalled = (self._stalled + 1) * (patience is not None and new_pulses == self._pulses)
+        self._stalled = (self._stalled + 1) * (new_pulses == self._pulses)
         self._beats, self._pulses = new_beats, new_pulses
         if max(self._silent) >= _SILENT_BEATS:
             rank = self._silent.index(max(self._silent))
             return f"Rank {rank} hangs or is gone: it has not answered for {_SILENT_BEATS * _BEAT_SECONDS:.0f} s."
-        if patience is not None and self._stalled * _BEAT_SECONDS >= patience:
+        if self._stalled * _BEAT_SECONDS >= patience:
             # The others have run ahead, as far as the next exchange.
             rank = new_pulses.index(min(new_pulses))
-            return f"Rank {rank} hangs in {places[rank]}: training has stood still for {patience:.0f} s."
+            return f"Rank {rank} hangs in {places[rank]}: the run has stood still for {patience:.0f} s."
         return None
 
 
