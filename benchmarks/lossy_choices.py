@@ -6,7 +6,6 @@ from running import GIB, first_rows, print_header, print_row, scratch_folder, tr
 
 CHOICES = [
     "",
-    "--set dtype=bf16",
     "--set storage=bf16",
     "--quantize int8",
     "--quantize nf4",
@@ -24,15 +23,15 @@ def main() -> None:
     parser.add_argument("data", help="JSON Lines")
     parser.add_argument("held_out", help="JSON Lines")
     parser.add_argument("--model", default="google/flan-t5-small")
-    parser.add_argument("--rows", type=int, default=256)
+    parser.add_argument("--rows", type=int, default=128)
     options = parser.parse_args()
     with scratch_folder() as folder:
         data = first_rows(options.data, options.rows, folder / "train.jsonl")
-        held_out = first_rows(options.held_out, 64, folder / "held_out.jsonl")
+        held_out = first_rows(options.held_out, 32, folder / "held_out.jsonl")
         print_header("Flags", "Base loss", "Tuned loss", "Seconds", "Peak GiB", "Predicted GiB")
         for choice in CHOICES:
             flags = ["--eval-data", held_out, "--epochs", 1, "--no-repair-tokenizer", *choice.split()]
-            flags += [] if "dtype" in choice else ["--set", "dtype=fp32"]
+            flags += ["--set", "dtype=fp32"]
             result = train(options.model, data, folder / "run", *flags)
             losses = (f"{result['eval'][which]['loss']:.3f}" for which in ("base", "tuned"))
             peaks = (f"{each['peak_bytes'] / GIB:.2f}" for each in (result, result["plan"]))

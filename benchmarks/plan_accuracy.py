@@ -26,11 +26,10 @@ RIVALS = {
     0: [
         "micro_batch_tokens=512",
         "micro_batch_tokens=4096",
-        "matmul=torch",
+        "matmul=onednn",
         "checkpointed_layers=8",
-        "dtype=bf16",
     ],
-    7: ["checkpointed_layers=30", "attention=math", "allocator=lean"],
+    11: ["checkpointed_layers=12", "micro_batch_tokens=2048"],
 }
 
 

@@ -53,8 +53,8 @@ def _fsdp(figures: dict[str, float], parts: dict[str, int], setup: Setup, proble
     }
     # The root stays gathered. Beside it are the layer at work, and the next one as it arrives and as it is unpacked.
     gathered = figures["root bytes"] + 3 * figures["layer bytes"]
-    # A gradient is copied once to be scattered, and once more by gloo.
-    copies = 2 if problem.is_cpu else 1
+    # A gradient is copied once to be scattered. gloo, which has no such operation, copies that and reduces it whole.
+    copies = 3 if problem.is_cpu else 1
     scattering = (1 + copies) * figures["layer gradient bytes"]
     root_scattering = (1 + copies) * figures["root gradient bytes"]
     kept = 0 if setup.offload_parameters else share
