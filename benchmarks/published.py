@@ -34,8 +34,9 @@ def why_not_replayed(row: dict[str, Any]) -> str | None:
 def replay(row: dict[str, Any], models: Path) -> snugtune.Plan:
     model = models / row["config"]
     is_quantized, dtype = row["weights"] in ("nf4", "int8"), row["compute_dtype"]
-    # TRL's preparation of a quantized model casts its other weights to fp32. The row's notes say if it ran.
-    is_upcast = is_quantized and "without the fp32 upcast" not in row["notes"]
+    # TRL's preparation of a quantized model casts its other weights to fp32, unless the model is sharded.
+    is_prepared = row["engine"] == "trl_sft" and row["parallel"] != "fsdp_full_shard"
+    is_upcast = is_quantized and is_prepared and "without the fp32 upcast" not in row["notes"]
     config, source, target = (
         json.loads((model / "config.json").read_text()),
         row["source_len"],

@@ -27,8 +27,8 @@ class Footprint:
 
 def footprint(figures: dict[str, float], parts: dict[str, int], setup: Setup, problem: Problem) -> Footprint:
     """`parts` are those of the same step with no engine."""
-    accumulates = problem.workload.sample(setup).accumulates
     if setup.engine == "ddp":
+        accumulates = problem.workload.sample(setup).accumulates
         # Its buckets stay, and gradients move into them only in a step's last backward pass.
         held = parts.get("gradients", 0)
         return Footprint(
@@ -37,7 +37,7 @@ def footprint(figures: dict[str, float], parts: dict[str, int], setup: Setup, pr
         )
     if setup.engine == "fsdp":
         return _fsdp(figures, parts, setup, problem)
-    return _zero(figures, parts, setup, accumulates)
+    return _zero(figures, parts, setup, problem)
 
 
 def _passing(figures: dict[str, float], prefix: str = "") -> dict[str, float]:
@@ -77,7 +77,7 @@ def _fsdp(figures: dict[str, float], parts: dict[str, int], setup: Setup, proble
     return Footprint(held, buffers, pinned + shards["optimizer"])
 
 
-def _zero(figures: dict[str, float], parts: dict[str, int], setup: Setup, accumulates: bool) -> Footprint:
+def _zero(figures: dict[str, float], parts: dict[str, int], setup: Setup, problem: Problem) -> Footprint:
     size, trained = DTYPE_BYTES[setup.storage], figures["trained numbers"]
     own, bucket = trained / setup.processes, size * setup.bucket_size
     weights = {"weights": parts.get("weights", 0), "adapters": parts.get("adapters", 0) * size / 4}
@@ -93,8 +93,11 @@ def _zero(figures: dict[str, float], parts: dict[str, int], setup: Setup, accumu
         offloaded, weights = sum(weights.values()), {}
     if setup.offload_optimizer:
         # Beside the state: fp32 gradients, and a buffer in the weights' dtype. Stage 2 accumulates in another.
-        offloaded += (_COPY + _MOMENTS + _COPY + size * (1 + (setup.zero_stage == 2 and accumulates))) * own
+        offloaded += (_COPY + _MOMENTS + _COPY + size * (2 if setup.zero_stage == 2 else 1)) * own
         state, updating = {}, 0
+    if problem.is_cpu and setup.zero_stage == 2 and setup.processes > 1:
+        # All new weights are gathered at once, which gloo does through a copy.
+        updating = max(updating, size * trained)
     if figures["moment:passing"] + buffers > updating:
         return Footprint(weights | state | _passing(figures), buffers, offloaded)
     return Footprint(weights | state, updating + bucket, offloaded)
