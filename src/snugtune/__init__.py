@@ -7,10 +7,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from snugtune.api.doctor import diagnose
     from snugtune.api.planning import gpus, hardware, inspect_data, plan
     from snugtune.api.training import train
     from snugtune.api.watching import report, watch
     from snugtune.spec.data_report import DataReport
+    from snugtune.spec.diagnosis import Diagnosis
     from snugtune.spec.errors import DoesNotFitError, InputError, SnugtuneError
     from snugtune.spec.findings import Finding
     from snugtune.spec.hardware import Gpu, Hardware
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "DataReport",
+    "Diagnosis",
     "DoesNotFitError",
     "Event",
     "Finding",
@@ -34,6 +37,7 @@ __all__ = [
     "SnugtuneError",
     "TrainResult",
     "WatchResult",
+    "diagnose",
     "gpus",
     "hardware",
     "inspect_data",
@@ -45,10 +49,12 @@ __all__ = [
 
 # Each name is imported on first use, since torch takes seconds.
 _HOMES = {
+    "api.doctor": ("diagnose",),
     "api.planning": ("gpus", "hardware", "inspect_data", "plan"),
     "api.training": ("train",),
     "api.watching": ("report", "watch"),
     "spec.data_report": ("DataReport",),
+    "spec.diagnosis": ("Diagnosis",),
     "spec.errors": ("DoesNotFitError", "InputError", "SnugtuneError"),
     "spec.findings": ("Finding",),
     "spec.hardware": ("Gpu", "Hardware"),

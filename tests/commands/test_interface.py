@@ -18,6 +18,7 @@ def test_public_names():
     assert snugtune.__all__ == [
         *(
             "DataReport",
+            "Diagnosis",
             "DoesNotFitError",
             "Event",
             "Finding",
@@ -29,7 +30,7 @@ def test_public_names():
             "Setup",
         ),
         *("SnugtuneError", "TrainResult", "WatchResult"),
-        *("gpus", "hardware", "inspect_data", "plan", "report", "train", "watch"),
+        *("diagnose", "gpus", "hardware", "inspect_data", "plan", "report", "train", "watch"),
     ]
     assert all(callable(getattr(snugtune, name)) for name in snugtune.__all__)
 

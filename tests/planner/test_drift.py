@@ -99,3 +99,9 @@ def test_gpu_kernels_trace_without_a_gpu(tiny_model, family, kernel, path):
     assert kernel in kinds
     assert path == "stock" or "batched matmul" not in kinds
     assert not unpriced(traced)
+
+
+def test_the_tiled_loss_does_not_drift(tiny_model):
+    assert_no_drift(
+        tiny_model("llama"), Setup(path="stock", attention="math", stock_loss="unfused-tiles"), {}
+    )

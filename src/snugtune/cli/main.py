@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import snugtune
-from snugtune.cli.commands import planning, training, watching
+from snugtune.cli.commands import doctor, planning, training, watching
 from snugtune.cli.streams import open_console
 from snugtune.spec.errors import SnugtuneError
 
@@ -19,6 +19,7 @@ app = typer.Typer(
 app.command()(training.train)
 app.command()(planning.plan)
 app.command()(planning.data)
+app.command()(doctor.doctor)
 app.command()(watching.report)
 app.command(context_settings=watching.WATCH_SETTINGS)(watching.watch)
 app.command()(planning.hardware)

@@ -16,7 +16,13 @@ from snugtune.models.loading import Loader, compute_buffers
 from snugtune.models.network import Kit, Network
 from snugtune.models.source import ModelSource
 from snugtune.models.stock import StockNetwork, attention_implementation
-from snugtune.models.targets import linear_layers, lora_settings, matches, transformer_layers
+from snugtune.models.targets import (
+    linear_layers,
+    lora_settings,
+    matches,
+    quantizable_layers,
+    transformer_layers,
+)
 from snugtune.ops.device import TORCH_DTYPES, Device
 from snugtune.ops.dropout import MaskPool
 from snugtune.ops.linear import Adapter, Linear
@@ -135,7 +141,7 @@ def _stock_network(
         model.requires_grad_(False)
     else:
         model = _skeleton(source, device, loader)
-        originals = linear_layers(model) if setup.quantize != "none" else {}
+        originals = quantizable_layers(model) if setup.quantize != "none" else {}
         quantized = {name: _our_linear(module, matmul) for name, module in originals.items()}
         for name, linear in quantized.items():
             model.set_submodule(name, linear)

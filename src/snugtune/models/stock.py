@@ -8,6 +8,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from snugtune.data.packing import Batch, Ints
 from snugtune.models.network import Kit, Network
@@ -17,6 +19,7 @@ from snugtune.ops.attention.kernels import Scoring
 from snugtune.ops.device import Device
 from snugtune.ops.dropout import MaskPool
 from snugtune.ops.labels import labelled
+from snugtune.ops.tiled_loss import tiled_loss
 
 _IGNORED = -100
 
@@ -43,22 +46,38 @@ class StockNetwork(Network):
         if setup.autocast:
             casting = torch.autocast(device.torch.type, self.kit.dtype)
         with casting:
+            if setup.stock_loss != "full":
+                return self._tiled_loss(batch)
             return own_loss(self.model, batch, device, smoothing)
+
+    def _tiled_loss(self, batch: Batch) -> Tensor:
+        inputs, labels = _inputs(self.model, batch, self.kit.device)
+        hidden = self.model.base_model(**inputs).last_hidden_state[:, :-1].flatten(0, 1)
+        weight, is_fused = self.model.get_output_embeddings().weight, self.kit.setup.stock_loss == "tiles"
+        return tiled_loss(hidden, weight, labels[:, 1:].flatten(), self.kit.dtype, is_fused)
+
+
+def _inputs(model: Any, batch: Batch, device: Device) -> tuple[dict[str, Any], Tensor]:
+    """The keywords for the model, and the labels."""
+    flat_labels = np.full_like(batch.tokens, _IGNORED)
+    flat_labels[batch.trained_at] = batch.tokens[batch.trained_at]
+    labels = device.put(_padded(flat_labels, batch.lengths, _IGNORED))
+    ids, lengths = (
+        (batch.source, batch.source_lengths) if len(batch.source) else (batch.tokens, batch.lengths)
+    )
+    inputs = {
+        "input_ids": device.put(_padded(ids, lengths, getattr(model.config, "pad_token_id", None) or 0)),
+        "attention_mask": device.put(_padded(np.ones_like(ids), lengths, 0)),
+        "use_cache": False,
+    }
+    return inputs, labels
 
 
 def own_loss(model: Any, batch: Batch, device: Device, smoothing: float = 0.0) -> Tensor:
     """The sum of a batch's losses, by the model's own forward."""
     is_seq2seq = len(batch.source) > 0
-    flat_labels = np.full_like(batch.tokens, _IGNORED)
-    flat_labels[batch.trained_at] = batch.tokens[batch.trained_at]
-    labels = device.put(_padded(flat_labels, batch.lengths, _IGNORED))
-    ids, lengths = (batch.source, batch.source_lengths) if is_seq2seq else (batch.tokens, batch.lengths)
-    output = model(
-        input_ids=device.put(_padded(ids, lengths, getattr(model.config, "pad_token_id", None) or 0)),
-        attention_mask=device.put(_padded(np.ones_like(ids), lengths, 0)),
-        labels=labels,
-        use_cache=False,
-    )
+    inputs, labels = _inputs(model, batch, device)
+    output = model(**inputs, labels=labels)
     if not smoothing and output.loss.dtype == torch.float32:
         return output.loss * batch.trained_count
     logits, labels = (output.logits, labels) if is_seq2seq else (output.logits[:, :-1], labels[:, 1:])
@@ -79,8 +98,8 @@ def attention_implementation(kernel: str) -> str | None:
     if kernel in ("sdpa", "eager"):
         return "eager" if kernel == "eager" else None
     name = f"snugtune_{kernel[0]}"  # transformers treats any name with "flash" in it as its own.
-    transformers.AttentionInterface.register(name, _flash if kernel == "flash" else _efficient)
-    if kernel == "efficient":
+    transformers.AttentionInterface.register(name, {"flash": _flash, "math": _math}.get(kernel, _efficient))
+    if kernel != "flash":
         transformers.AttentionMaskInterface.register(name, transformers.masking_utils.eager_mask)
     return name
 
@@ -88,6 +107,12 @@ def attention_implementation(kernel: str) -> str | None:
 def _attention_dtype(v: Tensor) -> torch.dtype:
     """Autocast reaches PyTorch's own attention function, but not a kernel that is called by name."""
     return torch.get_autocast_dtype(v.device.type) if torch.is_autocast_enabled(v.device.type) else v.dtype
+
+
+def _math(*arguments: Any, **options: Any) -> tuple[Tensor, None]:
+    """What PyTorch falls back on where no fused kernel applies. It keeps every score, in fp32."""
+    with sdpa_kernel(SDPBackend.MATH):
+        return sdpa_attention_forward(*arguments, **options)
 
 
 def _flash(

@@ -20,6 +20,12 @@ def linear_layers(model: Any) -> dict[str, Any]:
     }
 
 
+def quantizable_layers(model: Any) -> dict[str, Any]:
+    """transformers never quantizes those that overflow fp16, such as T5's `wo`."""
+    wide = tuple(model._keep_in_fp32_modules or ())
+    return {name: module for name, module in linear_layers(model).items() if not matches(name, wide)}
+
+
 def transformer_layers(model: Any) -> dict[str, Any]:
     return {
         name: module
@@ -61,3 +67,11 @@ def lora_settings(model: Any, job: Job) -> dict[str, Any]:
         "target_modules": list(job.targets),
         "fan_in_fan_out": model.config.model_type == "gpt2",
     }
+
+
+def peft_default_targets(model_type: str) -> tuple[str, ...] | str:
+    """What a `LoraConfig` with no `target_modules` adapts: names, or a regular expression."""
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as defaults
+
+    targets = defaults.get(model_type, "all-linear")
+    return targets if isinstance(targets, str) else tuple(targets)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from snugtune.models.families.registry import FAMILIES, why_no_fast_path
+from snugtune.planner.advice.pinned import advice
 from snugtune.planner.estimate import Estimate
 from snugtune.planner.problem import Problem
 from snugtune.planner.search import Search
@@ -121,6 +122,7 @@ def rivals(chosen: Estimate, search: Search) -> list[Rejected]:
 def findings(setup: Setup, problem: Problem) -> Iterator[Finding]:
     job, hardware = problem.job, problem.hardware
     yield from hardware.findings
+    yield from advice(setup, problem)
     if setup.path == "stock" and (reason := why_no_fast_path(problem.source.config, job.max_length or 0)):
         message = f"This model trains on the stock path, with padding and full logits: {reason}."
         yield Finding(

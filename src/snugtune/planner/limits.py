@@ -19,9 +19,14 @@ def _path(setup: Setup, problem: Problem) -> Iterator[str]:
     if setup.path == "fast":
         if reason := why_no_fast_path(problem.source.config, problem.job.max_length or 0):
             yield reason
-        if setup.autocast or not setup.fused_optimizer:
-            yield "autocast and fused_optimizer are switches of the stock path"
+        if setup.autocast or not setup.fused_optimizer or setup.stock_loss != "full":
+            yield "autocast, fused_optimizer and stock_loss are switches of the stock path"
         return
+    if setup.stock_loss != "full":
+        config, has_more = problem.source.config, problem.job.label_smoothing or problem.new_token_ids
+        is_capped = getattr(config, "final_logit_softcapping", None)
+        if config.is_encoder_decoder or config.model_type not in FAMILIES or is_capped or has_more:
+            yield "a tiled loss needs a causal model's plain head, with no smoothing and no new tokens"
     yield from (f"{name} needs the fast path" for name in _FAST_PATH_ONLY if getattr(setup, name))
     if setup.checkpointed_layers and not problem.source.can_checkpoint:
         yield "transformers cannot checkpoint this model"
@@ -88,7 +93,7 @@ def _attention(setup: Setup, problem: Problem) -> Iterator[str]:
         yield from [f"{kernel} attention is the stock path's"] if setup.path == "fast" else []
         return
     family = FAMILIES.get(problem.source.config.model_type)
-    if family is None or (setup.path == "stock" and kernel in ("cpu", "math")):
+    if family is None or (setup.path == "stock" and kernel == "cpu"):
         yield f"the stock path has no {kernel} kernel for this model"
         return
     needs = family.needs(problem.source.config)

@@ -67,6 +67,8 @@ class Setup(Spec):
     # The stock path's own switches, for reproducing other scripts.
     autocast: bool = False
     fused_optimizer: bool = True
+    # Full logits, or TRL's tiles of them: with its Triton kernel, and without.
+    stock_loss: Literal["full", "tiles", "unfused-tiles"] = "full"
 
     @property
     def shards_state(self) -> bool:

@@ -1,0 +1,145 @@
+"""The trainer and its arguments, or a loop of the script's own."""
+
+from snugtune.doctor.describing import names
+from snugtune.doctor.describing.outdated import note_outdated
+from snugtune.doctor.python.statements import Class
+from snugtune.doctor.script import Script
+from snugtune.doctor.values import Options, Thing
+
+_TRL_CONFIGS = {f"{method}Config" for method in ("SFT", "DPO", "GRPO", "KTO", "ORPO", "RLOO", "Reward")}
+_OPTIMIZERS = {
+    **dict.fromkeys(("AdamW", "Adam", "AdamW32bit", "PagedAdamW", "PagedAdamW32bit"), "adamw_torch"),
+    **dict.fromkeys(("AdamW8bit", "Adam8bit", "PagedAdamW8bit", "PagedAdam8bit"), "adamw_8bit"),
+    **{
+        "FusedAdam": "adamw_torch_fused",
+        "Adafactor": "adafactor",
+        "SGD": "sgd",
+        "GaLoreAdamW": "galore_adamw",
+    },
+}
+
+
+def find_trainer(script: Script) -> None:
+    calls = script.doings.calls
+    trainers = [call for call in calls if call.name.endswith("Trainer") and not isinstance(call.owner, Class)]
+    trained = [call.owner for call in script.calls("train") if call.owner in trainers]
+    script.trainer_call = (trained or trainers or [Thing()])[-1 if trained else 0] or Thing()
+    script.trainer = script.trainer_call.name
+    note_outdated(script, script.trainer_call.options, "trainer")
+
+    arguments = script.trainer_call.given(1, "args")
+    if not (isinstance(arguments, Thing) and _is_arguments(arguments)):
+        is_left_out = script.trainer and arguments is None
+        arguments = None if is_left_out else next(filter(_is_arguments, reversed(calls)), None)
+    if arguments is not None:
+        script.options, script.places["trainer"] = arguments.options, arguments.place
+        script.trainer = script.trainer or arguments.name.removesuffix("TrainingArguments").removesuffix(
+            "Config"
+        )
+        script.trainer += "" if script.trainer.endswith("Trainer") else "Trainer"
+        script.has_trl_defaults = arguments.name in _TRL_CONFIGS
+    else:
+        script.places["trainer"] = script.trainer_call.place
+        script.has_trl_defaults = script.trainer == "SFTTrainer"
+
+
+def _is_arguments(call: Thing) -> bool:
+    return call.arguments is not None and (
+        call.name.endswith("TrainingArguments") or call.name in _TRL_CONFIGS
+    )
+
+
+def take_arguments(script: Script, options: Options) -> None:
+    script.take_all(options, names.TRAINING)
+    if options.get("warmup_steps") == 0:
+        script.take_all(options, {"warmup_ratio": "warmup"})
+    for name in ("gradient_checkpointing", "activation_checkpointing"):
+        # False leaves on what the model was told itself.
+        if not script.checkpointing or options.get(name) is True:
+            script.take_all(options, {name: "checkpointing"})
+    if options.get("adafactor") is True:
+        script.take("optimizer", "adafactor", options.places.get("adafactor"))
+    if options.get("use_liger_kernel") is True:
+        script.take("other_kernels", "Liger", options.places.get("use_liger_kernel"))
+    for name in ("eval_strategy", "evaluation_strategy", "do_eval", "do_predict"):
+        if isinstance(options.get(name), str | bool) and options[name] not in ("no", False):
+            script.take("evaluates", True, options.places.get(name))
+    if "**" in options:
+        script.unresolved["trainer"] = "the ** arguments", options.places.get("**")
+
+
+def describe_recipe(script: Script) -> None:
+    trainer = script.trainer_call
+    take_arguments(script, script.options)
+    script.take_all(trainer.options, {"max_seq_length": "max_length", "packing": "packing"})
+    for call in script.calls("evaluate", "predict"):
+        if call.owner is trainer:
+            script.take("evaluates", True, call.place)
+            lengths = dict.fromkeys(("max_length", "max_new_tokens"), "generation_length")
+            script.take_all(call.options, lengths | {"num_beams": "beams"})
+    if not script.trainer or "optimizers" in trainer.options:
+        _take_optimizer(script)
+    if not script.trainer:
+        _take_loop(script)
+
+
+def apply_library_defaults(script: Script) -> None:
+    """Those that depend on the trainer or on the libraries' age."""
+    stated = script.places.keys() | script.unresolved.keys()
+    is_early_trl = any(each.old in names.EARLY_TRL for each in script.outdated)
+    if script.is_older and "optimizer" not in stated:
+        script.optimizer = "adamw_torch"
+    if script.has_trl_defaults:
+        script.lr = script.lr if "lr" in stated else 2e-5
+        if not is_early_trl:
+            script.bf16 = script.bf16 if "bf16" in stated else not script.fp16
+            script.checkpointing |= "checkpointing" not in stated
+    if script.trainer != "SFTTrainer":
+        return
+    if script.max_length is None and script.options.get("max_length", True) is not None:
+        script.max_length = 1024
+    if script.is_quantized and script.is_older:
+        script.is_upcast |= script.trainer_call.options.get("peft_config") is not None
+    script.narrow_adapters |= script.is_quantized and script.bf16
+
+
+def _take_optimizer(script: Script) -> None:
+    for call in script.calls(*_OPTIMIZERS)[:1]:
+        is_fused = call.options.get("fused") is True
+        script.take("optimizer", "adamw_torch_fused" if is_fused else _OPTIMIZERS[call.name], call.place)
+        script.lr, script.weight_decay = 1e-3, 0.01 * ("AdamW" in call.name)
+        script.take("lr", call.given(1, "lr"), call.place_of("lr"))
+        script.take_all(call.options, {"weight_decay": "weight_decay"})
+
+
+def _take_loop(script: Script) -> None:
+    if "optimizer" not in script.places:
+        return
+    script.places["trainer"] = script.places["optimizer"]
+    script.epochs, script.micro_batch, script.max_grad_norm, script.schedule = 1.0, 1, 0.0, "constant"
+    loaders = script.calls("DataLoader")
+    for loader in sorted(loaders, key=lambda each: each.options.get("shuffle") is not True)[:1]:
+        script.take("micro_batch", loader.given(1, "batch_size"), loader.place_of("batch_size"), "batch_size")
+    if not loaders:
+        script.unresolved["micro_batch"] = "the batch size", script.places["trainer"]
+    for store in script.doings.stores:
+        if store.owner is None and store.name == "epochs":
+            script.take("epochs", store.value, store.place)
+    for name, value in script.doings.variables.items():
+        if "accum" in name.lower() and type(value) is int:
+            script.take("accumulation", value, script.doings.variables.places[name])
+    for call in script.doings.calls:
+        if call.name == "Accelerator":
+            script.take_all(call.options, {"gradient_accumulation_steps": "accumulation"})
+            if (precision := call.options.get("mixed_precision")) in ("fp16", "bf16"):
+                script.take(precision, True, call.place_of("mixed_precision"))
+        elif call.name == "autocast" and call.options.get("enabled") is not False:
+            default = "bfloat16" if call.given(0, "device_type") == "cpu" else "float16"
+            script.take(
+                "bf16" if (call.given(1, "dtype") or default) == "bfloat16" else "fp16", True, call.place
+            )
+        elif call.name == "clip_grad_norm_":
+            script.take("max_grad_norm", call.given(1, "max_norm"), call.place)
+        elif call.name in ("get_linear_schedule_with_warmup", "get_cosine_schedule_with_warmup"):
+            script.take("schedule", call.name.split("_")[1], call.place)
+            script.take("warmup", call.given(1, "num_warmup_steps"), call.place)

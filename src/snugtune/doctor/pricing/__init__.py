@@ -1,0 +1,1 @@
+"""The script through the planner, on the stock path. This is the only part of the doctor that needs torch."""

@@ -1,0 +1,1 @@
+"""Rules that `plan`, `train` and `doctor` share."""
