@@ -109,7 +109,8 @@ def test_a_pin_that_cannot_run_is_refused_with_the_reason(shaped, config, option
     "pins", [{}, {"checkpointed_layers": 12}, {"checkpointed_layers": 12, "streamed_layers": 12}]
 )
 def test_a_few_layers_extrapolate_to_all_of_them(shaped, config, pins):
-    pricer = pricer_for(shaped(config))
+    # One micro-batch in a step, since only the rough trace adds its gradients to earlier ones.
+    pricer = pricer_for(shaped(config), batch_size=2)
     setup = snugtune.Setup(dtype="bf16", storage="bf16", attention="efficient", **pins)
     rough, exact = pricer.rough(setup), pricer.exact(setup)
     assert rough.figures is not exact.figures
