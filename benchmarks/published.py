@@ -8,7 +8,11 @@ from typing import Any
 
 from running import print_header, print_row
 
-import snugtune
+from snugtune.api.inputs import open_model
+from snugtune.planner.estimate import Estimate
+from snugtune.planner.search import Search
+from snugtune.planner.stating import state_problems
+from snugtune.spec.request import Request
 
 UNITS = {"B": 1, "MiB": 2**20, "GiB": 2**30, "GB": 2**30, "GB (1e9 B)": 10**9}
 KERNELS = {"flash_attention_2": "flash", "sdpa": "flash", "eager": "eager"}
@@ -31,7 +35,8 @@ def why_not_replayed(row: dict[str, Any]) -> str | None:
     return "spilled or swapped, or may have" if "spill" in row["id"] or row["trust"] == "C" else None
 
 
-def replay(row: dict[str, Any], models: Path) -> snugtune.Plan:
+def replay(row: dict[str, Any], models: Path) -> tuple[Estimate, float]:
+    """The estimate, and its tokens a second. A whole plan would also search for remedies, which is slow."""
     model = models / row["config"]
     is_quantized, dtype = row["weights"] in ("nf4", "int8"), row["compute_dtype"]
     # TRL's preparation of a quantized model casts its other weights to fp32, unless the model is sharded.
@@ -60,8 +65,7 @@ def replay(row: dict[str, Any], models: Path) -> snugtune.Plan:
         "checkpointed_layers": layers * row["checkpointing"],
     }
     lora = {"rank": row["lora_rank"], "targets": row["lora_targets"], "lora_dropout": row["lora_dropout"]}
-    return snugtune.plan(
-        model,
+    options = dict(
         gpu=f"{row['gpus']}x{row['gpu'].replace('-SXM2', '')}",
         max_length=row["seq_len"] or source,
         max_target_length=target,
@@ -72,6 +76,11 @@ def replay(row: dict[str, Any], models: Path) -> snugtune.Plan:
         set=pins,
         **({"method": "full"} if row["method"] == "full" else lora),
     )
+    request = Request.of(model, options)
+    job, opened = open_model(request.job)
+    (problem,) = state_problems(job, request.machine, opened, None)
+    estimate = Search(problem.on(row["gpus"])).best()
+    return estimate, problem.workload.tokens / estimate.seconds
 
 
 def main() -> None:
@@ -96,7 +105,7 @@ def main() -> None:
         if reason := why_not_replayed(row):
             skipped.setdefault(reason, []).append(row["id"])
             continue
-        plan, memory, speed = replay(row, options.models), ["", ""], ["", ""]
+        (plan, rate), memory, speed = replay(row, options.models), ["", ""], ["", ""]
         if row["value"]:
             published, is_allocated = row["value"] * UNITS[row["unit"]], row["metric"] == "max_allocated"
             reserved = plan.peak_tensor_bytes + plan.modelled["allocator"]
@@ -105,7 +114,7 @@ def main() -> None:
             memory = [f"{published / 2**30:.2f}", f"{error:+.1%}"]
             memory_errors += [abs(error)] * (options.several or (is_allocated and row["trust"] == "A"))
         if row["tokens_per_s"]:
-            error = plan.tokens_per_second / row["tokens_per_s"] - 1
+            error = rate / row["tokens_per_s"] - 1
             speed = [f"{row['tokens_per_s']:.0f}", f"{error:+.0%}"]
             speed_errors.append(abs(error))
         fits = ", ".join("yes" if each else "no" for each in (row["outcome"] == "fits", plan.fits))

@@ -13,7 +13,7 @@ from snugtune.planner.search import Search
 from snugtune.spec.errors import InputError
 from snugtune.spec.plan import Remedy
 
-_SHORTEST = 16
+_SHORTEST, _ROUGH_ERROR = 16, 0.1
 # Attention in blocks of queries has too many operations to trace at the lengths that fused kernels reach.
 LONGEST_FUSED, LONGEST_IN_BLOCKS = 2**20, 2**15
 
@@ -46,10 +46,11 @@ def longest_fitting(problem: Problem, ceiling: int, stretch: bool) -> int | None
 
 
 def _checked_leanest(problem: Problem) -> Estimate:
-    """The search is rough, and a trace of every layer has the last word."""
+    """The search is rough, so near the budget a trace of every layer has the last word."""
     search = Search(problem)
     rough = search.leanest()
-    return search.pricer.exact(rough.setup) if rough.fits else rough
+    is_near = -_ROUGH_ERROR * problem.hardware.memory_bytes < rough.excess <= 0
+    return search.pricer.exact(rough.setup) if is_near else rough
 
 
 def _roughly_longest(problem: Problem, ceiling: int, stretch: bool) -> int | None:
