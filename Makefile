@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test
+.PHONY: demo test test-slow
 
 demo: .venv/.installed
 	$(BIN)/snugtune train examples/sql.yaml
@@ -12,13 +12,19 @@ test: .venv/.installed-for-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup -m "not slow"
+
+# Plans for the largest models, and further real ones.
+test-slow: .venv/.installed-for-tests
+	$(BIN)/pytest --quiet --numprocesses 2 -m slow
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(INSTALL) --editable .
 	touch $@
 
-.venv/.installed-for-tests: .venv/.installed
-	$(INSTALL) --editable ".[all,dev]"
-	touch $@
+# Compiling only what is imported saves a minute.
+.venv/.installed-for-tests: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --no-compile --editable ".[all,dev]"
+	touch $@ .venv/.installed

@@ -69,7 +69,9 @@ def test_stock_libraries_load_the_result_and_give_the_runs_own_loss(
     assert ("stock-path" in [finding.code for finding in result.findings]) == (family in ("opt", "bart"))
 
 
-@pytest.mark.parametrize("model", ["google/flan-t5-small", "google-t5/t5-small"])
+@pytest.mark.parametrize(
+    "model", ["google/flan-t5-small", pytest.param("google-t5/t5-small", marks=pytest.mark.slow)]
+)
 def test_a_real_t5_learns_to_write_what_its_tokenizer_lost(tmp_path, model):
     rows = [{"prompt": f"Put {n} below {n + 7}.", "completion": f"{{{n} < {n + 7}}}"} for n in range(60)]
     result = snugtune.train(

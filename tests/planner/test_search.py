@@ -192,18 +192,21 @@ def test_case_slow_sql(shared):
 
 
 @pytest.mark.parametrize("gpu", ["V100-32GB", "T4"])
+@pytest.mark.slow
 def test_case_ul2_on_one_old_card(shared, gpu):
     plan = snugtune.plan(shared / "models/flan-ul2", gpu=gpu)
     assert plan.fits and plan.setup.dtype == "fp16"
 
 
 @pytest.mark.parametrize("length", [8192, 32768])
+@pytest.mark.slow
 def test_case_long_inputs_on_a_p40(shared, length):
     plan = snugtune.plan(shared / "models/Llama-2-7b-hf", gpu="P40", rank=64, max_length=length)
     assert plan.fits and plan.setup.quantize == "none" and plan.setup.dtype != "bf16"
 
 
 @pytest.mark.parametrize("options", [{"rank": 256}, {"method": "galore"}])
+@pytest.mark.slow
 def test_case_laptop(shared, options):
     plan = snugtune.plan(
         shared / "models/stablelm-2-1_6b", gpu="RTX4060-Laptop", os="wsl", max_length=1024, **options
@@ -212,6 +215,7 @@ def test_case_laptop(shared, options):
     assert any("SVDs take" in reason for reason in plan.reasons) == ("method" in options)
 
 
+@pytest.mark.slow
 def test_case_all_of_t5_11b_on_one_card(shared):
     lengths = {"max_length": 128, "max_target_length": 128}
     plan = snugtune.plan(shared / "models/t5-11b", gpu="A100-40GB", ram="64GB", method="full", **lengths)
@@ -219,6 +223,7 @@ def test_case_all_of_t5_11b_on_one_card(shared):
     assert {"no-clipping", "smaller-optimizer"} <= {each.code for each in plan.findings}
 
 
+@pytest.mark.slow
 def test_100_000_tokens_of_llama_8b_fit_an_rtx_4090(shared):
     assert snugtune.plan(
         shared / "models/Llama-3.1-8B", gpu="RTX4090", quantize="nf4", rank=32, max_length=100_000

@@ -73,12 +73,14 @@ def test_shares_hold_each_row_once_are_balanced_and_have_as_many_batches(shapes,
     assert len(set(map(len, shares))) == 1
 
 
+@pytest.mark.slow
 def test_case_ul2_on_eight_v100s(shared):
     setup = (plan := snugtune.plan(shared / "models/flan-ul2", gpu="8xV100-32GB", processes=8)).setup
     assert plan.fits and (setup.dtype, setup.quantize) == ("fp16", "none")
     assert not (setup.offload_parameters or setup.offload_checkpoints or setup.streamed_layers)
 
 
+@pytest.mark.slow
 def test_case_t5_11b_pinned_to_deepspeed_tells_its_host_ram(shared):
     job = {"method": "full", "freeze_embeddings": True, "optimizer": "adamw", "max_length": 128}
     plan = snugtune.plan(shared / "models/t5-11b", gpu="A100-40GB", engine="deepspeed", **job)
