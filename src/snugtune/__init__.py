@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from snugtune.api.doctor import diagnose
+    from snugtune.api.evaluation import evaluate
+    from snugtune.api.exporting import export
+    from snugtune.api.generation import generate
     from snugtune.api.planning import gpus, hardware, inspect_data, plan
     from snugtune.api.training import train
     from snugtune.api.watching import report, watch
@@ -18,16 +21,20 @@ if TYPE_CHECKING:
     from snugtune.spec.hardware import Gpu, Hardware
     from snugtune.spec.plan import Plan
     from snugtune.spec.readings import WatchResult
-    from snugtune.spec.results import Event, ReportResult, TrainResult
+    from snugtune.spec.results import Evaluation, Event, ReportResult, TrainResult
     from snugtune.spec.setup import Setup
+    from snugtune.spec.using import Export, Generation
 
 __version__ = "0.1.0"
 __all__ = [
     "DataReport",
     "Diagnosis",
     "DoesNotFitError",
+    "Evaluation",
     "Event",
+    "Export",
     "Finding",
+    "Generation",
     "Gpu",
     "Hardware",
     "InputError",
@@ -38,6 +45,9 @@ __all__ = [
     "TrainResult",
     "WatchResult",
     "diagnose",
+    "evaluate",
+    "export",
+    "generate",
     "gpus",
     "hardware",
     "inspect_data",
@@ -50,6 +60,9 @@ __all__ = [
 # Each name is imported on first use, since torch takes seconds.
 _HOMES = {
     "api.doctor": ("diagnose",),
+    "api.evaluation": ("evaluate",),
+    "api.exporting": ("export",),
+    "api.generation": ("generate",),
     "api.planning": ("gpus", "hardware", "inspect_data", "plan"),
     "api.training": ("train",),
     "api.watching": ("report", "watch"),
@@ -60,8 +73,9 @@ _HOMES = {
     "spec.hardware": ("Gpu", "Hardware"),
     "spec.plan": ("Plan",),
     "spec.readings": ("WatchResult",),
-    "spec.results": ("Event", "ReportResult", "TrainResult"),
+    "spec.results": ("Evaluation", "Event", "ReportResult", "TrainResult"),
     "spec.setup": ("Setup",),
+    "spec.using": ("Export", "Generation"),
 }
 
 

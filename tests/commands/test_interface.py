@@ -20,8 +20,11 @@ def test_public_names():
             "DataReport",
             "Diagnosis",
             "DoesNotFitError",
+            "Evaluation",
             "Event",
+            "Export",
             "Finding",
+            "Generation",
             "Gpu",
             "Hardware",
             "InputError",
@@ -30,7 +33,8 @@ def test_public_names():
             "Setup",
         ),
         *("SnugtuneError", "TrainResult", "WatchResult"),
-        *("diagnose", "gpus", "hardware", "inspect_data", "plan", "report", "train", "watch"),
+        *("diagnose", "evaluate", "export", "generate"),
+        *("gpus", "hardware", "inspect_data", "plan", "report", "train", "watch"),
     ]
     assert all(callable(getattr(snugtune, name)) for name in snugtune.__all__)
 

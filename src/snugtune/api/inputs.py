@@ -2,22 +2,31 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from snugtune.api.continuing import from_earlier_run
 from snugtune.data.reading.rows import write_rows
 from snugtune.models.source import ModelSource
 from snugtune.planner.defaults import with_model_defaults
 from snugtune.spec.job import Job
+from snugtune.spec.results import Event
 
 Name = str | os.PathLike[str]
 
 
 def open_model(job: Job) -> tuple[Job, ModelSource]:
+    job = from_earlier_run(job)
     source = ModelSource.open(job)
     return with_model_defaults(job, source), source
+
+
+def passing_on(on_event: Callable[[Event], None] | None) -> Callable[..., None]:
+    """A reporter for work that keeps no log."""
+    return lambda kind, **fields: on_event(Event(kind=kind, time=time.time(), **fields)) if on_event else None
 
 
 @contextmanager

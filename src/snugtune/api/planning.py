@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from snugtune.api.continuing import from_earlier_run
 from snugtune.api.inputs import Name, open_model, rows_as_files
 from snugtune.data.prepare import prepare
 from snugtune.data.tokens.limits import check_limits
@@ -52,7 +53,7 @@ def inspect_data(model: Name, data: Any = None, *, show: int = 0, **options: Any
     with quiet_libraries(), rows_as_files({"data": data, **options}) as (options, _):
         if show < 0:
             raise InputError(f"--show is {show}.", "Give the number of examples to show, or 0.")
-        job = Request.of(model, options).job
+        job = from_earlier_run(Request.of(model, options).job)
         return prepare(job, ModelSource.open(job).facts, show=show).report
 
 

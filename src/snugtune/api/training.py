@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from snugtune.api.evaluation import evaluate_after_training
 from snugtune.api.inputs import Name, open_model, rows_as_files
 from snugtune.data.prepare import Prepared, prepare
 from snugtune.models.hub import quiet_libraries
@@ -113,7 +114,14 @@ def _train_in(
         plan, state = run(order, problem, data, open_folder, emit, leader)
     else:
         open_folder(plan)
-    result = state.result(str(folder.path), plan).model_copy(update={"findings": tuple(emit.findings)})
+    evaluation = evaluate_after_training(folder.path, data, plan, problem.rates, emit)
+    result = state.result(str(folder.path), plan).model_copy(
+        update={
+            "eval": evaluation,
+            "peak_bytes": max(state.peak_bytes, (evaluation and evaluation.peak_bytes) or 0),
+            "findings": tuple(emit.findings),
+        }
+    )
     folder.write("summary.json", result.model_dump_json(indent=2))
     emit("end")
     return result

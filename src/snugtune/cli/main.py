@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import snugtune
-from snugtune.cli.commands import doctor, planning, training, watching
+from snugtune.cli.commands import doctor, planning, training, using, watching
 from snugtune.cli.streams import open_console
 from snugtune.spec.errors import SnugtuneError
 
@@ -19,6 +19,9 @@ app = typer.Typer(
 app.command()(training.train)
 app.command()(planning.plan)
 app.command()(planning.data)
+app.command("eval")(using.evaluate)
+app.command()(using.generate)
+app.command()(using.export)
 app.command()(doctor.doctor)
 app.command()(watching.report)
 app.command(context_settings=watching.WATCH_SETTINGS)(watching.watch)

@@ -42,6 +42,7 @@ LEARNING = [
     Flag("rank", int, "Default: 16 for LoRA, 128 for GaLore."),
     Flag("alpha", float, "LoRA's scale is alpha over rank. Default: twice the rank."),
     Flag("targets", str, "Linear layers to adapt. Default: all.", "A,B"),
+    Flag("adapter", str, "Go on training this run's adapter. A run as MODEL does the same.", "RUN"),
     Flag("freeze_embeddings", bool, "With full and galore, leave the embedding and the head as they are."),
     Flag("lr", float, "Peak learning rate. Default: by family and method."),
     Flag("epochs", float, "Default: 1, or 3 with under 1,000 examples."),
@@ -123,6 +124,12 @@ def checked(model: str, options: dict[str, Any]) -> dict[str, Any]:
     """Refuses bad options at once, before the seconds that importing torch takes."""
     from snugtune.spec.request import Request
 
+    options = options | {"set": pins_of(options), "gpu": options.get("gpu") or None}
+    Request.of(model, options)
+    return options
+
+
+def pins_of(options: dict[str, Any]) -> dict[str, str] | None:
     pins: dict[str, str] = {}
     for pin in options.get("set") or ():
         key, equals, value = (part.strip() for part in pin.partition("="))
@@ -131,6 +138,4 @@ def checked(model: str, options: dict[str, Any]) -> dict[str, Any]:
             raise InputError(f"--set {pin} has no value.", "Write it as KEY=VALUE, such as --set dtype=fp32.")
         if pins.setdefault(key, value) != value:
             raise InputError(f"--set gives {key} both {pins[key]} and {value}.", "Leave one out.")
-    options = options | {"set": pins or None, "gpu": options.get("gpu") or None}
-    Request.of(model, options)
-    return options
+    return pins or None

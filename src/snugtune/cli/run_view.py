@@ -5,8 +5,8 @@ from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
-from rich.text import Text
 
+from snugtune.cli.evaluation_view import show_evaluation
 from snugtune.cli.plan_view import show_plan
 from snugtune.cli.text import finding_text, plain
 from snugtune.spec.plan import Plan
@@ -14,7 +14,6 @@ from snugtune.spec.results import Event, TrainResult
 from snugtune.spec.units import format_duration, format_size
 
 _SECONDS_BETWEEN_LINES = 10
-_SHOWN_CHARACTERS = 300
 
 
 class RunDisplay:
@@ -76,20 +75,7 @@ class RunDisplay:
 
 def show_result(console: Console, result: TrainResult) -> None:
     if result.eval:
-        for sample in result.eval.samples:
-            console.print()
-            for label, text in sample:
-                short = text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "..."
-                console.print(Text(f"{label:>9}  ", "bold") + plain(" ".join(short.splitlines())))
-        base, tuned = result.eval.base.loss, result.eval.tuned.loss
-        verdict = ("better than", "bold green") if tuned < base else ("no better than", "bold red")
-        examples = f"{result.eval.examples:,} held-out example{'s' * (result.eval.examples > 1)}"
-        console.print(
-            Text(
-                f"\nLoss on {examples}: base {base:.4f}, tuned {tuned:.4f}, {verdict[0]} the base model.",
-                verdict[1],
-            )
-        )
+        show_evaluation(console, result.eval)
     plan = result.plan
     predicted_time = f" (predicted {format_duration(plan.seconds)})" if plan.seconds else ""
     predicted_peak = f" (predicted {format_size(plan.peak_bytes)})" if plan.peak_bytes else ""

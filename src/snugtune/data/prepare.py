@@ -22,6 +22,7 @@ from snugtune.data.tokens.chat_format import ChatFormat, TemplateRefusal
 from snugtune.data.tokens.encoder import Encoder
 from snugtune.data.tokens.fitting import Fitted, fit
 from snugtune.data.tokens.limits import check_limits, choose_limits
+from snugtune.data.tokens.repair import added_ids
 from snugtune.data.tokens.store import Kind, Store
 from snugtune.data.tokens.tokenizing import Part, repair_if_lossy, tokenize
 from snugtune.spec.data_report import DataReport
@@ -29,6 +30,7 @@ from snugtune.spec.errors import InputError
 from snugtune.spec.findings import Finding
 from snugtune.spec.job import Job
 from snugtune.spec.model_facts import ModelFacts
+from snugtune.spec.using import PromptForm
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -49,11 +51,16 @@ class Prepared:
     max_length: int
     max_target_length: int | None
     report: DataReport
+    # What generation must know of the data: whether it has prompts, and how a row became one.
+    is_chat: bool = True
+    prompt_form: PromptForm | None = None
+    # The line and the content's hash of each example that was split off, by which its text is found again.
+    held_out_marks: tuple[tuple[int, int], ...] = ()
 
 
 def prepare(job: Job, model: ModelFacts, *, show: int = 0) -> Prepared:
     findings = check_limits(job, model)
-    parts = _open_parts(job)
+    parts = open_parts(job)
     tokenizer = load_tokenizer(job)
     check_vocabulary(tokenizer, model)
     ensure_end_token(tokenizer, model)
@@ -61,13 +68,16 @@ def prepare(job: Job, model: ModelFacts, *, show: int = 0) -> Prepared:
     tokenizer, new_ids, repair_findings = repair_if_lossy(tokenizer, parts, job, model)
     ensure_chat_template(tokenizer, model)
     encoder = Encoder(tokenizer)
-    end_id = _end_id(encoder, model)
+    if job.adapter is not None:
+        # An earlier run's repair may have made tokens that only this data uses.
+        new_ids |= added_ids(encoder)
+    end_id = end_of_answer(encoder, model)
 
     stores = [tokenize(encoder, part, job, model) for part in parts]
     for part, store in zip(parts, stores, strict=True):
         check_token(tokenizer, model, store.largest_id)
         read = [Finding(**finding) for finding in store.notes["findings"]]
-        _require_examples(store, part, read)
+        require_examples(store, part, read)
         findings += [finding for finding in read if finding not in findings]
     findings += repair_findings
 
@@ -76,7 +86,7 @@ def prepare(job: Job, model: ModelFacts, *, show: int = 0) -> Prepared:
     fitted: list[Fitted] = []
     for part, store in zip(parts, stores, strict=True):
         fitted.append(fit(store, limits, (len(before), len(after)), model, part.name))
-        _require_examples(fitted[-1].store, part, fitted[-1].findings)
+        require_examples(fitted[-1].store, part, fitted[-1].findings)
         findings += fitted[-1].findings
 
     data = fitted[0].store
@@ -123,24 +133,22 @@ def prepare(job: Job, model: ModelFacts, *, show: int = 0) -> Prepared:
         max_length=limits.max_length,
         max_target_length=limits.max_target_length,
         report=report,
+        is_chat=bool((data.table["kind"] != Kind.DOCUMENT).any()),
+        prompt_form=parts[0].source.prompt_form,
+        held_out_marks=tuple(
+            data.table[held_out.rows][["line", "content"]].tolist() if is_split and held_out else ()
+        ),
     )
 
 
-def _open_parts(job: Job) -> list[Part]:
+def open_parts(job: Job) -> list[Part]:
     """The training data, then the held-out data if it has a file of its own."""
     if job.data is None:
         raise InputError("No data was given.", "Name a file, a folder or a hub data set after the model.")
     source = open_source(job.data, prompt=job.prompt, response=job.response, skip_bad_rows=job.skip_bad_rows)
     parts = [Part(source, job.data, source.fingerprint())]
     if job.eval and job.eval_data is not None:
-        held_out = open_source(
-            job.eval_data,
-            prompt=job.prompt,
-            response=job.response,
-            skip_bad_rows=job.skip_bad_rows,
-            part="held_out",
-        )
-        parts.append(Part(held_out, job.eval_data, f"held out {held_out.fingerprint()}"))
+        parts.append(open_held_out(job))
     elif job.eval and source.held_out is not None:
         parts.append(
             Part(source.held_out, f"the validation part of {job.data}", source.held_out.fingerprint())
@@ -148,7 +156,19 @@ def _open_parts(job: Job) -> list[Part]:
     return parts
 
 
-def _end_id(encoder: Encoder, model: ModelFacts) -> int:
+def open_held_out(job: Job) -> Part:
+    assert job.eval_data is not None
+    source = open_source(
+        job.eval_data,
+        prompt=job.prompt,
+        response=job.response,
+        skip_bad_rows=job.skip_bad_rows,
+        part="held_out",
+    )
+    return Part(source, job.eval_data, f"held out {source.fingerprint()}")
+
+
+def end_of_answer(encoder: Encoder, model: ModelFacts) -> int:
     """The token that training puts after an answer."""
     if model.is_seq2seq:
         return encoder.tokenizer.eos_token_id
@@ -161,7 +181,7 @@ def _end_id(encoder: Encoder, model: ModelFacts) -> int:
         ) from refusal
 
 
-def _require_examples(store: Store, part: Part, findings: list[Finding]) -> None:
+def require_examples(store: Store, part: Part, findings: list[Finding]) -> None:
     if not len(store.table):
         reasons = [finding for finding in findings if finding.severity != "note"]
         raise InputError(

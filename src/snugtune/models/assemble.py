@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from snugtune.models.adapter import SavedAdapter
 from snugtune.models.checkpoint import Checkpoint
 from snugtune.models.families.registry import FAMILIES
 from snugtune.models.families.t5 import decoder_start_id
@@ -23,6 +24,7 @@ from snugtune.models.targets import (
     quantizable_layers,
     transformer_layers,
 )
+from snugtune.models.weights import Weights
 from snugtune.ops.device import TORCH_DTYPES, Device
 from snugtune.ops.dropout import MaskPool
 from snugtune.ops.linear import Adapter, Linear
@@ -34,7 +36,9 @@ from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 from snugtune.spec.setup import Setup
 
-_NEW_ROW_GAIN = 30.0
+# As multiples of the head's typical weight, which is 0.1 in one model and 20 in another. For an encoder-decoder
+# and for a causal model, whose learning rate is lower.
+_NEW_ROW_GAINS, _SAMPLED_ROWS = (40, 200), 1024
 
 
 def assemble(
@@ -45,19 +49,26 @@ def assemble(
     checkpoint: Checkpoint | None,
     new_token_ids: tuple[int, ...] = (),
     shard: Callable[[nn.Module], object] | None = None,
+    loader: Loader | None = None,
 ) -> Network:
     """`job` has its defaults resolved. With no checkpoint the weights have no values.
 
     A setup that shards weights needs `shard`, which gets each layer as soon as it is loaded, and then the rest.
     """
-    loader = Loader(source, setup, device, checkpoint)
+    loader = loader or Loader(source, setup, device, checkpoint)
+    earlier = SavedAdapter.open(job.adapter) if job.adapter and checkpoint else None
+    earlier_rows = earlier.new_rows(Weights(source)) if earlier else {}
+    new_token_ids = tuple(sorted({*new_token_ids, *earlier_rows}))
     if setup.path == "fast":
         network = _fast_network(source, job, setup, device, loader, new_token_ids)
     else:
         network = _stock_network(source, job, setup, device, loader, checkpoint, new_token_ids)
     network.weights_on_device, network.weights_on_host = loader.on_device, loader.on_host
-    if job.method != "lora":
+    # A model with no adapter is quantized only to be used.
+    if job.method != "lora" and setup.quantize == "none":
         _unfreeze(network.model, job)
+    if earlier is not None:
+        earlier.load_into(network, earlier_rows)
     if shard is not None:
         for module in (*network.layers(), network):
             loader.materialize(module)
@@ -94,7 +105,7 @@ def _fast_network(
         device,
         matmul,
         MaskPool(device),
-        _new_rows(model, job, device, new_token_ids),
+        _new_rows(model, job, device, loader, new_token_ids),
         residual_dtype,
     )
     if job.method == "lora":
@@ -159,7 +170,7 @@ def _stock_network(
         device,
         matmul,
         MaskPool(device),
-        _new_rows(model, job, device, new_token_ids),
+        _new_rows(model, job, device, loader, new_token_ids),
         matmul.dtype,
     )
     if job.method == "lora":
@@ -226,14 +237,26 @@ def _first_adapter_values(name: str, shape: tuple[int, ...], seed: int, device: 
     )
 
 
-def _new_rows(model: Any, job: Job, device: Device, ids: tuple[int, ...]) -> NewRows | None:
+def _new_rows(model: Any, job: Job, device: Device, loader: Loader, ids: tuple[int, ...]) -> NewRows | None:
     if not ids or (job.method != "lora" and not job.freeze_embeddings):
         return None
     head = model.get_output_embeddings()
     change_ND = device.empty((len(ids), head.weight.shape[1]), torch.float32).zero_()
-    rows = NewRows(device.put(np.array(ids, np.int64)), change_ND, _NEW_ROW_GAIN)
+    rows = NewRows(
+        device.put(np.array(ids, np.int64)),
+        change_ND,
+        1.0 if device.is_traced else _new_row_gain(model, loader),
+    )
     head.register_forward_hook(rows.add_to_logits)
     return rows
+
+
+def _new_row_gain(model: Any, loader: Loader) -> float:
+    count = len(model.get_output_embeddings().weight)
+    sample_ND = loader.head_rows(model, range(0, count, 1 + count // _SAMPLED_ROWS))
+    typical = sample_ND.float().square().mean().sqrt().item()
+    # Rounded, so that every precision of storage gives the same.
+    return float(f"{typical * _NEW_ROW_GAINS[0 if model.config.is_encoder_decoder else 1]:.2g}") or 1.0
 
 
 def _unfreeze(model: Any, job: Job) -> None:

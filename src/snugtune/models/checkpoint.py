@@ -41,11 +41,11 @@ class Entry:
 
 
 class Checkpoint:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, files: list[Path] | None = None) -> None:
         """Downloads the files if they are not cached."""
         self.model = model
         self.entries: dict[str, Entry] = {}
-        for file in _weight_files(model):
+        for file in files or _weight_files(model):
             self.entries.update(
                 _list_safetensors(file) if file.suffix == ".safetensors" else _list_pickle(file)
             )
@@ -54,6 +54,26 @@ class Checkpoint:
         tensor = torch.empty(entry.shape, dtype=entry.dtype)
         self.read_into(entry, tensor)
         return tensor
+
+    def read_rows(self, entry: Entry, rows: range) -> Tensor:
+        if entry.offset is None or entry.stride is not None:
+            whole = self.read(entry) if entry.stride else _map_zip(entry.file)[entry.name].detach()
+            return whole[rows.start : rows.stop : rows.step].clone()
+        if rows.step > 1:
+            return torch.cat([self.read_rows(entry, range(row, row + 1)) for row in rows])
+        offset = entry.offset + rows.start * math.prod(entry.shape[1:]) * entry.dtype.itemsize
+        return self.read(replace(entry, shape=(len(rows), *entry.shape[1:]), offset=offset))
+
+    def samples(self, entry: Entry, count: int, size: int) -> list[bytes]:
+        """`count` stretches of `size` bytes, from the tensor's start to its end."""
+        total = math.prod(entry.shape) * entry.dtype.itemsize
+        starts = sorted({max(0, total - size) * number // (count - 1) for number in range(count)})
+        if entry.offset is None or entry.stride is not None:
+            tensor = self.read(entry) if entry.stride else _map_zip(entry.file)[entry.name].detach()
+            data = tensor.reshape(-1).view(torch.uint8).numpy()
+            return [data[start : start + size].tobytes() for start in starts]
+        with entry.file.open("rb") as file:
+            return [file.read(min(size, total)) for start in starts if file.seek(entry.offset + start)]
 
     def read_quantized(self, entry: Entry) -> list[Tensor]:
         """The parts of a weight that transformers saved from bitsandbytes, in the order of `ops.formats`."""

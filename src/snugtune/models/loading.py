@@ -1,5 +1,6 @@
 """Giving a skeleton its weights, one tensor at a time, in the form and the place that the setup asks for."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,7 @@ from snugtune.models.source import ModelSource, untie_head
 from snugtune.ops.device import TORCH_DTYPES, Device
 from snugtune.ops.formats import Format, Int8, Nf4, PartSpec, Plain, Shape
 from snugtune.ops.linear import Linear
-from snugtune.ops.stream import BufferLayout, LayerStream, from_files, from_ram
+from snugtune.ops.stream import BufferLayout, LayerStream, from_files, from_ram, spilled
 from snugtune.spec.errors import InputError
 from snugtune.spec.setup import Setup
 
@@ -69,7 +70,7 @@ class Loader:
         count = self._setup.streamed_layers
         # Spread out, so that resident layers give the transfers time.
         streamed = {number * len(layers) // count for number in range(count)}
-        quantized = self._quantized_format()
+        quantized = self.quantized_format()
         if streamed:
             self._stream([self._frozen(layers[index], quantized) for index in sorted(streamed)])
         if quantized is not None:
@@ -95,7 +96,7 @@ class Loader:
             fill(made)
         return made
 
-    def _quantized_format(self) -> Format | None:
+    def quantized_format(self) -> Format | None:
         if self._setup.quantize == "none":
             return None
         if self._setup.quantize == "int8":
@@ -153,9 +154,9 @@ class Loader:
             load = from_ram(device, host)
         else:
             stages = 0 if device.torch.type == "cpu" else 2
-            load = from_files(
-                device, read, [device.host_empty((max(sizes),), torch.uint8) for _ in range(stages)]
-            )
+            staging = [device.host_empty((max(sizes),), torch.uint8) for _ in range(stages)]
+            is_quantized = self._setup.quantize != "none"
+            load = from_files(device, spilled(read, sizes) if is_quantized else read, staging)
         stream = LayerStream(device, sizes, load)
         self.on_device += stream.buffers
         for index, layer in enumerate(places):
@@ -168,21 +169,40 @@ class Loader:
         if isinstance(frozen.format, Plain):
             self._read_into(self._entry(frozen.name, frozen.shape), parts[0])
             return
-        entry = self._entry(frozen.name)
+        values = self.quantized_parts(frozen.name, frozen.shape, frozen.format, frozen.is_transposed)
+        for part, value in zip(parts, values, strict=True):
+            part.copy_(value)
+
+    def quantized_parts(
+        self, name: str, shape: Shape, quantized: Format, is_transposed: bool
+    ) -> list[Tensor]:
+        assert self._checkpoint is not None
+        entry = self._entry(name)
         if entry.dtype.is_floating_point:
-            is_transposed = frozen.is_transposed
-            weight = self._checkpoint.read(
-                self._entry(frozen.name, frozen.shape[::-1] if is_transposed else frozen.shape)
-            )
-            values = frozen.format.encode(weight.t().contiguous() if is_transposed else weight)
+            weight = self._checkpoint.read(self._entry(name, shape[::-1] if is_transposed else shape))
+            values = quantized.encode(weight.t().contiguous() if is_transposed else weight)
         else:
             values = self._checkpoint.read_quantized(entry)
-        for part, value in zip(parts, values, strict=True):
-            if part.numel() != value.numel():
-                raise InputError(
-                    f"{entry.name} is not quantized as its config says.", "Give the original model."
-                )
-            part.copy_(value.view(part.shape))
+        shapes = [part_shape for part_shape, _ in quantized.parts(shape)]
+        if [value.numel() for value in values] != list(map(math.prod, shapes)):
+            raise InputError(f"{entry.name} is not quantized as its config says.", "Give the original model.")
+        return [value.view(part_shape) for value, part_shape in zip(values, shapes, strict=True)]
+
+    def saved_as(self, names: list[str], shape: Shape | None) -> Entry:
+        """Of tied names, a checkpoint may keep any one."""
+        return self._entry(next((name for name in names if self._find(name)), names[0]), shape)
+
+    def head_entry(self, model: Any) -> Entry:
+        weight = model.get_output_embeddings().weight
+        tied = [name for name, each in model.named_parameters(remove_duplicate=False) if each is weight]
+        return self.saved_as(tied, tuple(weight.shape))
+
+    def head_rows(self, model: Any, rows: range) -> Tensor:
+        """Also of a head that waits to be sharded."""
+        weight = model.get_output_embeddings().weight
+        if weight.is_meta and self._checkpoint is not None:
+            return self._checkpoint.read_rows(self.head_entry(model), rows)
+        return weight.detach()[rows.start : rows.stop : rows.step]
 
     def _load_parameters(self, model: Any) -> None:
         owners: dict[nn.Parameter, list[str]] = {}
@@ -199,9 +219,7 @@ class Loader:
 
     def _read_tied(self, names: list[str], targets: Sequence[Tensor]) -> None:
         if self._checkpoint is not None:
-            # Of tied names, a checkpoint may keep any one.
-            saved_as = next((name for name in names if self._find(name)), names[0])
-            self._read_into(self._entry(saved_as, tuple(targets[0].shape)), targets[0])
+            self._read_into(self.saved_as(names, tuple(targets[0].shape)), targets[0])
 
     def _read_into(self, entry: Entry, target: Tensor) -> None:
         assert self._checkpoint is not None

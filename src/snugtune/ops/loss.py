@@ -50,6 +50,13 @@ class HeadLoss(nn.Module):
                 self, torch.is_grad_enabled(), labels_T, hidden_TD, self.head.weight, rows_ND
             )
 
+    def logits(self, hidden_TD: Tensor) -> Tensor:
+        """In fp32, for a few positions and with no gradient."""
+        logits_TV = self.matmul(hidden_TD, self.head.weight.to(self.matmul.dtype).t()).float()
+        if self.new_rows is not None:
+            logits_TV.index_add_(1, self.new_rows.ids_N, hidden_TD.float() @ self.new_rows().t())
+        return logits_TV.div_(self.soft_cap).tanh_().mul_(self.soft_cap) if self.soft_cap else logits_TV
+
 
 class _HeadLoss(torch.autograd.Function):
     """Works out the gradients while each chunk's logits are at hand; backward only scales them."""

@@ -1,6 +1,8 @@
 """Frozen layers that visit the device one at a time, from host RAM or from their files."""
 
 import math
+import tempfile
+import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +11,9 @@ from torch import Tensor
 
 from snugtune.ops.device import Device, Wait
 from snugtune.ops.formats import PartSpec
+from snugtune.spec.cache import cache_folder
+from snugtune.spec.errors import InputError
+from snugtune.spec.units import format_size
 
 _ALIGNMENT = 512
 
@@ -92,3 +97,27 @@ def from_files(device: Device, read: Callable[[int, Tensor], None], staging: lis
         return wait
 
     return load
+
+
+def spilled(read: Callable[[int, Tensor], None], sizes: list[int]) -> Callable[[int, Tensor], None]:
+    """For layers that are costly to make: each is made once, into a nameless file that goes when this does."""
+    # Not the system's temporary folder, which may be in RAM.
+    folder = cache_folder("spill")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        for index, size in enumerate(sizes):
+            read(index, layer := torch.zeros(size, dtype=torch.uint8))
+            file.write(layer.numpy().data)
+    except OSError as error:
+        raise InputError(
+            f"The layers that do not fit need {format_size(sum(sizes))} in {folder}: {error.strerror}.",
+            "Free some space, or set SNUGTUNE_CACHE to a larger disk.",
+        ) from error
+
+    def read_back(index: int, buffer: Tensor) -> None:
+        file.seek(sum(sizes[:index]))
+        file.readinto(buffer.numpy().data)
+
+    weakref.finalize(read_back, file.close)
+    return read_back

@@ -8,13 +8,14 @@ from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 
 # By method, for an encoder-decoder and for a causal model. T5's weights are far larger numbers.
-_LEARNING_RATES = {"lora": (1e-3, 2e-4), "full": (3e-4, 2e-5), "galore": (2e-3, 1e-4)}
+_LEARNING_RATES = {"lora": (2e-3, 2e-4), "full": (3e-4, 2e-5), "galore": (2e-3, 1e-4)}
 _RANKS = {"lora": 16, "galore": 128}
 _FEW_EXAMPLES = 1000
 _APPLY_TO = {
     "rank": ("lora", "galore"),
     "targets": ("lora", "galore"),
     "alpha": ("lora",),
+    "adapter": ("lora",),
     "lora_dropout": ("lora",),
     "freeze_embeddings": ("full", "galore"),
 }

@@ -13,7 +13,6 @@ from snugtune.planner.trace import Trace
 from snugtune.planner.workload import Sample
 from snugtune.spec.setup import DTYPE_BYTES, Setup
 from snugtune.step.galore import STEPS_BETWEEN_SVDS
-from snugtune.use.samples import MOST_SAMPLE_TOKENS
 
 # Named quantities that grow in line with the number of layers, so that traces can be extrapolated.
 Figures = dict[str, float]
@@ -22,16 +21,18 @@ Figures = dict[str, float]
 _FIRST_USE_BYTES, _ONEDNN_CODE_BYTES = 60 * MIB, 60 * MIB
 # Holes in the C library's heap, beside a fixed allowance. They follow the few largest tensors that come and go,
 # so they are a large share of a small step and a small share of a large one. `trainer.budget` holds them to this.
-_HEAP_SLACK_BYTES = 30 * MIB
+HEAP_SLACK_BYTES = 30 * MIB
 _HOLES_SHARE, _HOLES_MOST_BYTES, _HOLES_SHARE_BEYOND = 0.18, 80 * MIB, 0.02
 # Batches of other lengths cut the caching allocator's blocks otherwise than the traced ones.
 _CUDA_SLACK_SHARE = 0.02
-_CUBLAS_WORKSPACE_BYTES = 17 * MIB
-_CUDA_PROCESS_BYTES = 2000 * MIB
+CUBLAS_WORKSPACE_BYTES = 17 * MIB
+CUDA_PROCESS_BYTES = 2000 * MIB
 _NCCL_BYTES, _SHARED_CODE_BYTES = 300 * MIB, 170 * MIB
 _ENGINE_CODE_BYTES = {"deepspeed": 100 * MIB}
 # Of a step's time, for the same tokens.
 _FORWARD_SHARE = 0.4
+# Evaluation plans its own batches inside this peak, which has room for at least one short answer.
+_LEAST_CACHED_TOKENS = 256
 _LASTING_PARTS = ("weights", "adapters", "optimizer")
 
 
@@ -116,8 +117,8 @@ def estimate(figures: Figures, setup: Setup, problem: Problem, interpreter_bytes
 
     # Loading, sampling and saving happen while no gradient, activation or optimizer state exists.
     model = parts.get("weights", 0) + parts.get("adapters", 0)
-    staging = _loading_bytes(figures, setup, problem)
-    cache = figures["cache numbers"] * DTYPE_BYTES[setup.storage] * MOST_SAMPLE_TOKENS
+    staging = loading_bytes(figures, setup, problem)
+    cache = figures["cache numbers"] * DTYPE_BYTES[setup.storage] * _LEAST_CACHED_TOKENS
     sampling = (
         group("peak")["evaluation"] + cache
         if "evaluation" in group("peak") and not setup.shards_weights
@@ -126,7 +127,7 @@ def estimate(figures: Figures, setup: Setup, problem: Problem, interpreter_bytes
     outside = max(model + (staging if problem.is_cpu else READ_PIECE_BYTES), sampling)
     modelled = {"loading and sampling": max(0, round(outside) - peak)}
     if hardware.kind == "cuda":
-        parts["activations"] += _CUBLAS_WORKSPACE_BYTES
+        parts["activations"] += CUBLAS_WORKSPACE_BYTES
         modelled["allocator"] = round(max(0, figures["allocator slack"]) + _CUDA_SLACK_SHARE * passing)
         modelled["CUDA context"] = CUDA_CONTEXT
         if setup.engine != "local":
@@ -134,14 +135,12 @@ def estimate(figures: Figures, setup: Setup, problem: Problem, interpreter_bytes
             modelled["CUDA context"] += _NCCL_BYTES + (CUDA_CONTEXT_AT_START if hardware.device else 0)
     else:
         holes = min(_HOLES_SHARE * passing, _HOLES_MOST_BYTES) if setup.allocator == "reuse" else 0
-        modelled["allocator"] = round(_HEAP_SLACK_BYTES + holes + _HOLES_SHARE_BEYOND * passing)
-        modelled["interpreter"] = interpreter_bytes + _FIRST_USE_BYTES
-        if problem.is_cpu and (setup.matmul == "onednn" or setup.dtype == "bf16"):
-            modelled["interpreter"] += _ONEDNN_CODE_BYTES
+        modelled["allocator"] = round(HEAP_SLACK_BYTES + holes + _HOLES_SHARE_BEYOND * passing)
+        modelled["interpreter"] = interpreter_bytes + first_use_bytes(setup, problem)
         modelled["interpreter"] += _ENGINE_CODE_BYTES.get(setup.engine, 0)
     peak_bytes = sum(parts.values()) + sum(modelled.values())
     host_ram = (
-        round(_CUDA_PROCESS_BYTES + staging + figures["pinned bytes"] + offloaded)
+        round(CUDA_PROCESS_BYTES + staging + figures["pinned bytes"] + offloaded)
         if hardware.kind == "cuda"
         else peak_bytes
     )
@@ -180,7 +179,12 @@ def estimate(figures: Figures, setup: Setup, problem: Problem, interpreter_bytes
     )
 
 
-def _loading_bytes(figures: Figures, setup: Setup, problem: Problem) -> int:
+def first_use_bytes(setup: Setup, problem: Problem) -> int:
+    uses_onednn = problem.is_cpu and (setup.matmul == "onednn" or setup.dtype == "bf16")
+    return _FIRST_USE_BYTES + uses_onednn * _ONEDNN_CODE_BYTES
+
+
+def loading_bytes(figures: Figures, setup: Setup, problem: Problem) -> int:
     """Host memory that loading holds beside the loaded weights."""
     saved_bytes = DTYPE_BYTES[problem.source.saved_dtype]
     if problem.source.config.model_type not in FAMILIES:

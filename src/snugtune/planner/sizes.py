@@ -29,7 +29,7 @@ def sizes_of(step: Step) -> dict[str, int]:
         "saved numbers": head + (trained if network.kit.job.method == "lora" else weights),
         "largest weight numbers": max((each.in_features * each.out_features for each in linears), default=0),
         # What generation keeps for each token of a prompt or an answer.
-        "cache numbers": len(network.layers()) * _key_and_value_width(network.model.config),
+        "cache numbers": len(network.layers()) * key_and_value_width(network.model.config),
     }
 
 
@@ -47,7 +47,7 @@ def _numbers(module: torch.nn.Module) -> int:
     return plain + sum(each.in_features * each.out_features for each in elsewhere)
 
 
-def _key_and_value_width(config: Any) -> int:
+def key_and_value_width(config: Any) -> int:
     config = config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
     head_size = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // heads

@@ -8,7 +8,7 @@ from snugtune.reports.record import Run
 from snugtune.spec.units import format_duration, format_size
 
 # A score's name, and how it is written. One that is not here is shown under its key.
-_SCORES = {
+SCORES = {
     "loss": ("Loss", "{:.4f}"),
     "perplexity": ("Perplexity", "{:,.2f}"),
     "exact_match": ("Exact match", "{:.1%}"),
@@ -59,7 +59,7 @@ def scores(run: Run) -> list[tuple[str, str, str]]:
         return []
     rows = []
     for key, tuned in comparison.tuned.items():
-        name, style = _SCORES.get(key, (key.replace("_", " ").capitalize(), "{:.4g}"))
+        name, style = SCORES.get(key, (key.replace("_", " ").capitalize(), "{:.4g}"))
         if _is_number(tuned):
             base = comparison.base.get(key)
             rows.append((name, style.format(base) if _is_number(base) else "", style.format(tuned)))

@@ -32,6 +32,8 @@ class Job(Spec):
     rank: Annotated[int, Field(ge=1, le=4096)] | None = None
     alpha: Annotated[float, Field(gt=0)] | None = None
     targets: tuple[str, ...] | None = None
+    # An earlier run's adapter to start from, in place of a fresh one.
+    adapter: Annotated[str, Field(min_length=1)] | None = None
     freeze_embeddings: bool = False
     rope_scaling: Annotated[float, Field(ge=1, le=1024)] | None = None
 

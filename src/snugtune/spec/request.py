@@ -18,13 +18,13 @@ from snugtune.spec.torchrun import torchrun_place
 
 FORMAT_VERSION = 1
 _MAX_FILE_BYTES, _MAX_DEPTH = 2**18, 4
-_PATH_KEYS = ("model", "data", "tokenizer", "eval_data")
+_PATH_KEYS = ("model", "data", "tokenizer", "eval_data", "adapter")
 _KEYS = [*Job.model_fields, *Machine.model_fields, *Saving.model_fields, "out", "track"]
 _TRACKERS = ("tensorboard", "wandb")
 # A flag that changes one of these also drops the job file's settings that only suited the old value.
 _SUPERSEDES = {
     "epochs": ("max_steps",),
-    "method": ("rank", "alpha", "targets", "lora_dropout", "freeze_embeddings"),
+    "method": ("rank", "alpha", "targets", "lora_dropout", "freeze_embeddings", "adapter"),
     "eval_data": ("eval",),
     "eval": ("eval_data",),
     "engine": ("engine", "zero_stage", "offload_optimizer", "offload_parameters", "bucket_size"),
@@ -73,13 +73,13 @@ class Request:
                 f"{did_you_mean(str(key), _KEYS)}`snugtune train --help` lists them.",
             )
         job, machine, saving = (
-            _validated(kind, {key: settings[key] for key in kind.model_fields if key in settings}, place)
+            validated(kind, {key: settings[key] for key in kind.model_fields if key in settings}, place)
             for kind in (Job, Machine, Saving)
         )
         assert isinstance(job, Job) and isinstance(machine, Machine) and isinstance(saving, Saving)
         setup = None
         if earlier is not None and given.keys() <= {"out", "track", *Saving.model_fields}:
-            setup = _validated(Setup, earlier, lambda key: f"setup.{key} in {model}")
+            setup = validated(Setup, earlier, lambda key: f"setup.{key} in {model}")
         track = _trackers(settings.get("track", ()), place("track"))
         return cls(job, machine, str(settings["out"]) if "out" in settings else None, setup, saving, track)
 
@@ -122,7 +122,7 @@ def _path_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _validated(kind: type[SpecType], settings: Any, place: Any) -> SpecType:
+def validated(kind: type[SpecType], settings: Any, place: Any, command: str = "train") -> SpecType:
     try:
         return kind.model_validate(settings)
     except ValidationError as error:
@@ -137,7 +137,7 @@ def _validated(kind: type[SpecType], settings: Any, place: Any) -> SpecType:
         given = f", not {str(first['input'])[:60]}" if is_quotable else ""
         quote = "A template must be in quotes. " if key in ("prompt", "response") else ""
         raise InputError(
-            f"{place(key)}: {problem}{given}.", f"{quote}`snugtune train --help` describes it."
+            f"{place(key)}: {problem}{given}.", f"{quote}`snugtune {command} --help` describes it."
         ) from None
 
 

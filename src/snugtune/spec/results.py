@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from pydantic import model_serializer
+
 from snugtune.spec.base import Spec
 from snugtune.spec.findings import Finding
 from snugtune.spec.plan import Plan
@@ -9,11 +11,27 @@ from snugtune.spec.readings import Reading
 
 
 class Scores(Spec):
+    """Of one model. A score that does not apply is None, and is left out of the JSON."""
+
     loss: float
+    perplexity: float | None = None
+    # Of generated answers against the file's own text. BLEU and chrF go from 0 to 100, the others to 1.
+    exact_match: float | None = None
+    rouge_l: float | None = None
+    bleu: float | None = None
+    chrf: float | None = None
+    sql_parses: float | None = None
+    sql_match: float | None = None
+    # Answers that had not stopped at the limit on new tokens.
+    hit_limit: int | None = None
+
+    @model_serializer(mode="wrap")
+    def _without_absent(self, serialize: Any) -> dict[str, Any]:
+        return {name: score for name, score in serialize(self).items() if score is not None}
 
 
 class Sample(Spec):
-    """A held-out prompt, with the answer in the data and the greedy answers of both models."""
+    """A held-out prompt, with the answer in the data and the answers of both models."""
 
     prompt: str
     expected: str
@@ -22,10 +40,26 @@ class Sample(Spec):
 
 
 class Evaluation(Spec):
+    """The defaults are for the summaries of runs that had only the losses."""
+
     examples: int
+    # Rows that the scores of generated answers cover.
+    answered: int = 0
     base: Scores
     tuned: Scores
+    verdict: Literal["better", "worse", "inconclusive"] | None = None
+    verdict_text: str = ""
+    # What the verdict rests on, and the 95% interval of the tuned model's figure less the base's.
+    measure: Literal["loss", "chrf"] | None = None
+    interval: tuple[float, float] | None = None
     samples: tuple[Sample, ...] = ()
+    # The answers that tuning improved most, and those that it harmed most.
+    wins: tuple[Sample, ...] = ()
+    losses: tuple[Sample, ...] = ()
+    # The file that holds every answer.
+    predictions: str | None = None
+    peak_bytes: int | None = None
+    findings: tuple[Finding, ...] = ()
 
 
 class TrainResult(Spec):

@@ -58,7 +58,7 @@ def require_same_run(earlier: Request, then: DataStamp | None, job: Job, now: Da
 
 
 def _meaning(name: str, value: object) -> object:
-    return Path(str(value)).resolve() if name == "model" else value
+    return Path(str(value)).resolve() if name in ("model", "adapter") else value
 
 
 def _shown(value: object) -> str:

@@ -144,8 +144,7 @@ class Work:
                 return fetches[id(tensor)]() if id(tensor) in fetches else tensor
 
             with new_model_folder(Path(self._order.out)) as folder:
-                save_model(engine.network, self._source, self._data.stop_ids, folder, whole)
-                self._data.tokenizer.save_pretrained(folder)
+                save_model(engine.network, self._source, self._data, folder, whole)
                 self._checkpoints.mark_finished(state)
 
         parameters = engine.network.parameters()

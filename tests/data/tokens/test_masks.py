@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from snugtune.data.prompting import answer_text, prompt_ids
+from snugtune.data.prompting import Prompter
 from snugtune.spec.errors import InputError
 
 TURNS = (
@@ -129,7 +129,7 @@ def test_ids_and_masks_follow_any_template(bench, kind, style, conversations):
         # SentencePiece adds a space of its own after a special token.
         trained = [segment.text.replace("|> ", "|>") for segment in shown.segments if segment.trained]
         assert trained == [answer_form.format(turn["content"]) for turn in row[1::2]]
-        asked = [prompt_ids(tokenizer, row[:at], is_seq2seq=False) for at in range(1, len(row), 2)]
+        asked = [Prompter(tokenizer, is_seq2seq=False).prompt_ids(row[:at]) for at in range(1, len(row), 2)]
         assert prompts_in(ids, mask) == asked
 
 
@@ -146,7 +146,9 @@ def test_an_answer_never_merges_into_its_prompt(bench, kind, template, answer):
     prepared = bench.prepare(bench.model(kind, template), [bench.chat("Hello", answer)])
     [(ids, mask)] = bench.examples(prepared.train)
 
-    assert prompts_in(ids, mask) == [prompt_ids(prepared.tokenizer, bench.chat("Hello"), is_seq2seq=False)]
+    assert prompts_in(ids, mask) == [
+        Prompter(prepared.tokenizer, is_seq2seq=False).prompt_ids(bench.chat("Hello"))
+    ]
     assert bench.trained(prepared)[0] in (f"{answer}</s>", f"{answer}<|stop|>")
 
 
@@ -154,7 +156,7 @@ def test_an_answer_never_merges_into_its_prompt(bench, kind, template, answer):
 def test_generated_ids_decode_to_the_bare_answer(bench, template):
     prepared = bench.prepare(bench.model(template=template), [("Hello", "The answer")])
     tokens, mask = prepared.train.example(0)
-    assert answer_text(prepared.tokenizer, tokens[mask].tolist(), is_seq2seq=False) == "The answer"
+    assert Prompter(prepared.tokenizer, is_seq2seq=False).answer_text(tokens[mask].tolist()) == "The answer"
 
 
 def test_a_template_with_no_end_token_gets_one(bench):
@@ -199,7 +201,7 @@ def test_a_refused_or_ignored_system_prompt_joins_the_question(bench, template):
     assert "Be brief.\n\nWhy?" in prepared.report.shown[0].context
     assert "system-as-user" in bench.findings(prepared)
     assert prompts_in(*bench.examples(prepared.train)[0]) == [
-        prompt_ids(prepared.tokenizer, row[:2], is_seq2seq=False)
+        Prompter(prepared.tokenizer, is_seq2seq=False).prompt_ids(row[:2])
     ]
 
 
@@ -243,8 +245,8 @@ def test_tools_are_never_lost(bench, template):
     assert "Degrees in a city" in shown.context and "minus 4" in shown.context
     assert CALL_AS_TEXT in shown.trained and "minus 4" not in shown.trained
     assert ("tools-as-text" in bench.findings(prepared)) == (template is not None)
-    asked = prompt_ids(
-        prepared.tokenizer, TOOL_ROW["messages"][:3], is_seq2seq=False, tools=TOOL_ROW["tools"]
+    asked = Prompter(prepared.tokenizer, is_seq2seq=False).prompt_ids(
+        TOOL_ROW["messages"][:3], tools=TOOL_ROW["tools"]
     )
     assert prompts_in(*bench.examples(prepared.train)[0])[1] == asked
 
@@ -273,7 +275,9 @@ def test_a_base_model_gets_a_template_that_stock_code_reloads(bench, tmp_path):
 
 def test_a_base_model_is_prompted_as_its_tuned_copy_is(bench):
     [(ids, mask)] = bench.examples(bench.prepare(bench.model(), [("q", "a")]).train)
-    assert prompts_in(ids, mask) == [prompt_ids(bench.tokenizer(), bench.chat("q"), is_seq2seq=False)]
+    assert prompts_in(ids, mask) == [
+        Prompter(bench.tokenizer(), is_seq2seq=False).prompt_ids(bench.chat("q"))
+    ]
     assert ids[0] == 0 and ids.count(0) == 1
 
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from snugtune.data.prompting import answer_text, prompt_ids
+from snugtune.data.prompting import Prompter
 from snugtune.spec.errors import InputError
 
 HARD = [
@@ -76,7 +76,11 @@ def test_a_chat_gives_an_example_for_each_answer(bench, flan):
     ]
     for turns, (ids, mask) in zip((row[:2], row[:4]), bench.examples(prepared.train), strict=True):
         stock = prepared.tokenizer.apply_chat_template(turns, return_dict=True)["input_ids"]
-        assert ids[: mask.index(True)] == prompt_ids(prepared.tokenizer, turns, is_seq2seq=True) == stock
+        assert (
+            ids[: mask.index(True)]
+            == Prompter(prepared.tokenizer, is_seq2seq=True).prompt_ids(turns)
+            == stock
+        )
 
 
 def test_plain_text_is_refused_with_the_flags_that_would_work(bench):
@@ -145,7 +149,7 @@ def test_sentinels_in_the_data_keep_their_ids(bench, flan, original, tmp_path):
     assert stock(target)["input_ids"] == original(target)["input_ids"]
     assert round_trip(stock, "a < ß 漢") == "a < ß 漢"
     assert not {32097, 32098, 32099} & set(prepared.new_token_ids)
-    assert "<extra_id_1>" in answer_text(stock, stock(target)["input_ids"], is_seq2seq=True)
+    assert "<extra_id_1>" in Prompter(stock, is_seq2seq=True).answer_text(stock(target)["input_ids"])
 
 
 def small_t5(extra_pieces=(), extra_ids=0):

@@ -13,12 +13,14 @@ from snugtune.data.reading.messages import as_turns, finished, read_tools, read_
 from snugtune.data.reading.tally import Tally
 from snugtune.data.reading.template import Field, Template
 from snugtune.data.records import Message, Record
+from snugtune.spec.using import PromptForm
 
 
 class Shape(ABC):
     description: str
     # The columns that it reads, or None where the others are only the format's own bookkeeping.
     used: list[str] | None = None
+    prompt_form: PromptForm | None = None
 
     @abstractmethod
     def records(self, rows: Iterable[Fields], tally: Tally) -> Iterator[Record]:
@@ -79,6 +81,7 @@ class Exchange(RowShape):
         joined = "".join(f" + {column!r}" for column in context)
         self.description = f"prompt {prompt}{joined} and answer {answer}" + _with(others)
         self.used = [*main, *context, *others]
+        self.prompt_form = PromptForm(template=prompt.text, context=tuple(context))
 
     def record(self, row: Fields, tally: Tally) -> Record:
         context, others = self._optional(tuple(row))

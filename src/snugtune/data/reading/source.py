@@ -45,6 +45,7 @@ class Source:
         self._shape = detect(sample, options.prompt, options.response)
         self._note_unused(sample)
         self.shape: str = self._shape.description
+        self.prompt_form = self._shape.prompt_form
         self.skipped: int = 0
         self.findings: list[Finding] = self._container_findings()
 

@@ -96,6 +96,15 @@ class Template:
             texts.append(piece)
         return "".join(texts) if is_filled else ""
 
+    @property
+    def text(self) -> str:
+        """What `parse` reads back as this template."""
+        escapes = str.maketrans({"{": "{{", "}": "}}", "\\": "\\\\"})
+        return "".join(
+            f"{{{piece.name}}}" if isinstance(piece, Field) else piece.translate(escapes)
+            for piece in self.pieces
+        )
+
     def __str__(self) -> str:
         if self.only_field:
             return repr(self.only_field.name)

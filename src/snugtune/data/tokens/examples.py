@@ -143,7 +143,7 @@ class ExampleMaker:
 
     def _write_batch(self, batch: list[tuple[Record, Example]], writer: Writer) -> None:
         kept, rows = [], []
-        latest, hashes = None, (0, 0, 0)
+        latest, marks = None, (0, 0, 0)
         for record, example in batch:
             trained_count = sum(max(end - start, 0) for start, end in example.trained)
             if not trained_count:
@@ -152,10 +152,10 @@ class ExampleMaker:
             if self._unknown_id is not None and self._unknown_id in example.ids:
                 self._notice_unknown(record)
             if record is not latest:
-                latest, hashes = record, _hashes(record)
+                latest, marks = record, hashes(record)
             kept.append(example)
             rows.append(
-                (len(example.ids), example.source_length, trained_count, example.kind, record.line, *hashes)
+                (len(example.ids), example.source_length, trained_count, example.kind, record.line, *marks)
             )
         tokens = np.fromiter(chain.from_iterable(example.ids for example in kept), dtype=np.int32)
         trained = np.zeros(len(tokens), dtype=np.bool_)
@@ -185,7 +185,7 @@ def _size(draft: Draft) -> int:
     return len(draft if isinstance(draft, str) else draft.text) + 1
 
 
-def _hashes(record: Record) -> tuple[int, int, int]:
+def hashes(record: Record) -> tuple[int, int, int]:
     """Of the first question, the whole record and its group. Letter case and spacing make no difference."""
     group = 0 if record.group is None else _hash(record.group)
     if record.text is not None:

@@ -101,9 +101,8 @@ class _Cutter:
         source, target = tokens[: entry["source_length"]], tokens[entry["source_length"] :]
         if len(source) > limit:
             self._outcomes["source-truncated"].append(row)
-            # In a dialogue the question comes last, so the oldest turns go.
-            from_end = limit - self._before if entry["kind"] == Kind.PAIR_WITH_HISTORY else self._after
-            source = np.concatenate([source[: limit - from_end], source[len(source) - from_end :]])
+            has_history = entry["kind"] == Kind.PAIR_WITH_HISTORY
+            source = cut_source(source, limit, (self._before, self._after), has_history)
         kept_target = target[: self._limits.max_target_length]
         if len(kept_target) < len(target):
             self._outcomes["target-truncated"].append(row)
@@ -112,6 +111,14 @@ class _Cutter:
             np.arange(len(source) + len(kept_target)) >= len(source),
             len(source),
         )
+
+
+def cut_source(source: NDArray[Any], limit: int, frame: tuple[int, int], has_history: bool) -> NDArray[Any]:
+    if len(source) <= limit:
+        return source
+    # In a dialogue the question comes last, so the oldest turns go.
+    from_end = limit - frame[0] if has_history else frame[1]
+    return np.concatenate([source[: limit - from_end], source[len(source) - from_end :]])
 
 
 _OUTCOMES = {

@@ -100,6 +100,23 @@ def repaired_ids(tokenizer: PreTrainedTokenizerBase, rows: dict[int, str]) -> se
     return {*rows, *(token for token in as_bytes if token is not None)}
 
 
+def added_ids(encoder: Encoder) -> set[int]:
+    """What `repaired_ids` gave for a saved tokenizer, known by the scores. Nothing, if it was never repaired."""
+    backend = encoder.backend
+    if backend is None or not can_be_repaired(encoder):
+        return set()
+    spec = json.loads(backend.to_str())
+    if spec["pre_tokenizer"] != _lossless_pipeline(True)["pre_tokenizer"]:
+        return set()
+    pieces = spec["model"]["vocab"]
+    rarest = min(score for _, score in pieces if score > _NEVER_CHOSEN)
+    return {
+        row
+        for row, (piece, score) in enumerate(pieces)
+        if _BYTE.fullmatch(piece) or (score == rarest and len(piece) == 1 and piece.isascii())
+    }
+
+
 def _vocabulary(spec: dict[str, Any], rows: dict[int, str]) -> list[tuple[str, float]]:
     pieces = dict(enumerate(map(tuple, spec["model"]["vocab"])))
     rarest = min(score for _, score in pieces.values() if score > _NEVER_CHOSEN)

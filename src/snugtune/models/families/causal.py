@@ -80,19 +80,20 @@ class CausalNetwork(Network):
 
     def forward(self, batch: Batch) -> Tensor:
         kit, put = self.kit, self.kit.device.put
-        positions_T = put(positions_of(batch.lengths))
-        hidden_TD = self.embedding(put(batch.tokens)).to(kit.residual_dtype)
-        if self.position_table is not None:
-            hidden_TD = hidden_TD + self.position_table(positions_T).to(kit.residual_dtype)
-        hidden_TD = self.dropout(hidden_TD)
-        context = Context(
-            {window: kit.patterns.causal(batch.lengths, window) for window in self._windows},
-            {prefix: self._rotation(prefix, positions_T) for prefix in self._rotary_prefixes},
-        )
+        hidden_TD, rotations = self.embed(put(batch.tokens), put(positions_of(batch.lengths)))
+        patterns = {window: kit.patterns.causal(batch.lengths, window) for window in self._windows}
+        context = Context(patterns, rotations)
         for block in self.blocks:
             hidden_TD = block(hidden_TD, context)
         hidden_TD = self.norm(hidden_TD.index_select(0, put(batch.trained_at - 1)))
         return self.loss(hidden_TD, put(batch.tokens[batch.trained_at]))
+
+    def embed(self, tokens_T: Tensor, positions_T: Tensor) -> tuple[Tensor, dict[str, Rotation]]:
+        hidden_TD = self.embedding(tokens_T).to(self.kit.residual_dtype)
+        if self.position_table is not None:
+            hidden_TD = hidden_TD + self.position_table(positions_T).to(self.kit.residual_dtype)
+        rotations = {prefix: self._rotation(prefix, positions_T) for prefix in self._rotary_prefixes}
+        return self.dropout(hidden_TD), rotations
 
     def _rotation(self, prefix: str, positions_T: Tensor) -> Rotation:
         frequencies = getattr(self.rotary, f"{prefix}original_inv_freq")

@@ -10,6 +10,7 @@ from snugtune.data.packing import Batch, Ints
 from snugtune.models.families.family import AttentionNeeds, Family
 from snugtune.models.network import Kit, Network
 from snugtune.ops.activation import activate
+from snugtune.ops.attention.cache import Recalling
 from snugtune.ops.attention.kernels import Scoring
 from snugtune.ops.attention.layout import starts_of
 from snugtune.ops.attention.pattern import Pattern
@@ -17,7 +18,7 @@ from snugtune.ops.norm import RmsNorm
 from snugtune.ops.recompute import Layer
 
 
-class _Context(NamedTuple):
+class T5Context(NamedTuple):
     own: Pattern
     cross: Pattern | None = None
     encoded_TD: Tensor | None = None
@@ -34,14 +35,19 @@ class _Attention(nn.Module):
 
     def forward(self, hidden_TD: Tensor, pattern: Pattern, encoded_TD: Tensor | None = None) -> Tensor:
         normed_TD = self.norm(hidden_TD)
-        read_TD = normed_TD if encoded_TD is None else encoded_TD
         mixed_THD = pattern.attend(
             self.q(normed_TD).unflatten(1, self.heads),
-            self.k(read_TD).unflatten(1, self.heads),
-            self.v(read_TD).unflatten(1, self.heads),
+            *self.keys_and_values(normed_TD if encoded_TD is None else encoded_TD),
             Scoring(1.0, self.weight_dropout),
         )
         return self.dropout.add_to(hidden_TD, self.o(mixed_THD.flatten(1)))
+
+    def keys_and_values(self, read_TD: Tensor) -> tuple[Tensor, Tensor]:
+        return self.k(read_TD).unflatten(1, self.heads), self.v(read_TD).unflatten(1, self.heads)
+
+    def recall(self, hidden_BD: Tensor, kept: Recalling) -> Tensor:
+        q_BHD = self.q(self.norm(hidden_BD)).unflatten(1, self.heads)
+        return hidden_BD + self.o(kept.recall(q_BHD, Scoring(1.0, self.weight_dropout)).flatten(1))
 
 
 class _T5Layer(Layer):
@@ -61,11 +67,16 @@ class _T5Layer(Layer):
         self.inner_dropout = kit.residual_dropout(config.dropout_rate)
         self.dropout = kit.residual_dropout(config.dropout_rate)
 
-    def compute(self, hidden_TD: Tensor, context: _Context) -> Tensor:
+    def compute(self, hidden_TD: Tensor, context: T5Context) -> Tensor:
         hidden_TD = self.own(hidden_TD, context.own)
         if self.cross is not None:
             hidden_TD = self.cross(hidden_TD, context.cross, context.encoded_TD)
         return self.tiled(self._feed_forward, hidden_TD)
+
+    def step(self, hidden_BD: Tensor, own: Recalling, cross: Recalling) -> Tensor:
+        """One generated token for each sequence, with the source's keys and values already kept."""
+        assert self.cross is not None
+        return self._feed_forward(self.cross.recall(self.own(hidden_BD, own), cross), 0)
 
     def _feed_forward(self, hidden_TD: Tensor, part: int) -> Tensor:
         normed_TD = self.norm(hidden_TD)
@@ -92,17 +103,21 @@ class _Stack(nn.Module):
     def forward(
         self, hidden_TD: Tensor, lengths: Ints, cross: Pattern | None = None, encoded_TD: Tensor | None = None
     ) -> Tensor:
+        own = self.kit.patterns.biased(lengths, self.by_distance(lengths.max()), causal=self.is_decoder)
+        hidden_TD = self.first_dropout(hidden_TD.to(self.kit.residual_dtype))
+        for block in self.blocks:
+            hidden_TD = block(hidden_TD, T5Context(own, cross, encoded_TD))
+        return self.last_dropout(self.norm(hidden_TD))
+
+    def by_distance(self, longest: int) -> Tensor:
+        """Each head's bias for a key's position less a query's, from 1 - longest upward."""
         buckets_N = self._bucket_of(
-            self.kit.device.put(np.arange(1 - lengths.max(), lengths.max())),
+            self.kit.device.put(np.arange(1 - longest, longest)),
             bidirectional=not self.is_decoder,
             num_buckets=self.config.relative_attention_num_buckets,
             max_distance=self.config.relative_attention_max_distance,
         )
-        own = self.kit.patterns.biased(lengths, self.bias_table(buckets_N).t(), causal=self.is_decoder)
-        hidden_TD = self.first_dropout(hidden_TD.to(self.kit.residual_dtype))
-        for block in self.blocks:
-            hidden_TD = block(hidden_TD, _Context(own, cross, encoded_TD))
-        return self.last_dropout(self.norm(hidden_TD))
+        return self.bias_table(buckets_N).t()
 
 
 class T5Network(Network):
@@ -113,7 +128,7 @@ class T5Network(Network):
         self.encoder, self.decoder = _Stack(model.encoder, config, kit), _Stack(model.decoder, config, kit)
         self.loss = kit.head_loss(model.lm_head)
         self._output_scale = config.d_model**-0.5 if getattr(config, "scale_decoder_outputs", False) else None
-        self._start_id = decoder_start_id(config)
+        self.start_id = decoder_start_id(config)
 
     def layers(self) -> list[nn.Module]:
         return [*self.encoder.blocks, *self.decoder.blocks]
@@ -122,12 +137,15 @@ class T5Network(Network):
         put = self.kit.device.put
         encoded_TD = self.encoder(self.embedding(put(batch.source)), batch.source_lengths)
         previous = np.roll(batch.tokens, 1)
-        previous[starts_of(batch.lengths)] = self._start_id
+        previous[starts_of(batch.lengths)] = self.start_id
         cross = self.kit.patterns.cross(batch.lengths, batch.source_lengths)
         hidden_TD = self.decoder(self.embedding(put(previous)), batch.lengths, cross, encoded_TD)
-        if self._output_scale:
-            hidden_TD = hidden_TD * self._output_scale
+        hidden_TD = self.scaled(hidden_TD)
         return self.loss(hidden_TD, put(batch.tokens))
+
+    def scaled(self, hidden_TD: Tensor) -> Tensor:
+        """As the head takes it."""
+        return hidden_TD * self._output_scale if self._output_scale else hidden_TD
 
 
 def decoder_start_id(config: Any) -> int:

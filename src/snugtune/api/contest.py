@@ -1,0 +1,185 @@
+"""A run's model against its base on the same rows, with one copy of the weights in memory."""
+
+import itertools
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from snugtune.api.loaded import Usable, free_memory
+from snugtune.data.held_out import HeldOut, Question
+from snugtune.data.prompting import answer_lengths, answer_limit
+from snugtune.data.tokens.repair import added_ids
+from snugtune.planner import heap
+from snugtune.planner.footprint import Demand
+from snugtune.planner.serving import Venue
+from snugtune.spec.findings import Finding, Severity
+from snugtune.spec.results import Evaluation
+from snugtune.spec.using import Decoding
+from snugtune.trainer.progress import Emit
+from snugtune.use.comparing import SAMPLES, Performance, compare, prediction_lines
+from snugtune.use.generate import Generator
+from snugtune.use.losses import example_losses
+from snugtune.use.saved import Saved
+from snugtune.use.verdict import FEWEST_ROWS
+
+# Longer answers than this, on average, take long to write and never match exactly, so only some are written.
+_SHORT_ANSWER_TOKENS, _LONG_ANSWERS = 64, 32
+_SECONDS_BETWEEN_REPORTS = 10
+
+
+class Contest:
+    """Call `choose`, then `plan`, then `run`."""
+
+    def __init__(
+        self, saved: Saved, held_out: HeldOut, decoding: Decoding, emit: Emit, quantize: str | None = None
+    ) -> None:
+        self._saved, self._held_out, self._emit, self._quantize = saved, held_out, emit, quantize
+        limit = decoding.max_new_tokens or max(saved.answer_limit, answer_limit(held_out.corpus))
+        self._decoding, self._limit = decoding, limit
+        self._mean_answer = float(np.mean(answer_lengths(held_out.corpus)))
+        self._questions: list[Question] = []
+        self._are_scored, self._peak_bytes = True, 0
+        self._findings: list[Finding] = []
+        self.entrants: list[Usable] = []
+
+    @property
+    def fits(self) -> bool:
+        return all(entrant.serving.fits for entrant in self.entrants)
+
+    @property
+    def streams(self) -> bool:
+        return any(entrant.serving.placement.streamed for entrant in self.entrants)
+
+    def choose(self, count: int | None) -> None:
+        """The rows to answer, spread evenly through the data."""
+        every = self._held_out.questions
+        if count is None:
+            count = len(every) if self._mean_answer <= _SHORT_ANSWER_TOKENS else _LONG_ANSWERS
+        count = min(count, len(every))
+        self._questions = [every[number * len(every) // count] for number in range(count)]
+
+    def plan(self, venue: Venue) -> None:
+        demand = Demand(self._held_out.corpus.sizes, self._lengths(), self._limit, self._decoding.beams)
+        models = [self._saved] if self._saved.adapter else [self._saved.base(), self._saved]
+        self.entrants = [Usable.plan(model, demand, venue, self._quantize) for model in models]
+
+    def shorten(self, seconds: float) -> bool:
+        """Answers fewer rows, until that is predicted to take no longer. True if it had to."""
+        if self._held_out.is_named and self._mean_answer <= _SHORT_ANSWER_TOKENS:
+            return False
+        before = len(self._questions), self._limit
+        while self._questions and self._answering_seconds() > seconds:
+            if len(self._questions) >= 2 * FEWEST_ROWS:
+                self.choose(len(self._questions) // 2)
+            elif self._are_scored:
+                # The starts of a few answers are still worth seeing, but not worth scoring.
+                self._are_scored, self._limit = False, min(self._limit, _SHORT_ANSWER_TOKENS)
+                self.choose(SAMPLES)
+            else:
+                self.choose(0)
+        return before != (len(self._questions), self._limit)
+
+    def run(self, predictions: Path | None) -> Evaluation:
+        saved, held_out, questions = self._saved, self._held_out, self._questions
+        for finding in held_out.findings:
+            self._tell(finding)
+        repaired_ids = added_ids(saved.prompter.encoder)
+        base, tuned = self._performances()
+        are_scored = self._are_scored and bool(questions)
+        result = compare(held_out.corpus, questions, base, tuned, repaired_ids, are_scored)
+        written = self._write(prediction_lines(questions, base, tuned), predictions) if questions else None
+        self._explain(result, is_repaired=bool(repaired_ids))
+        peak_bytes = max(self._peak_bytes, self.entrants[-1].peak_bytes())
+        return result.model_copy(
+            update={"predictions": written, "peak_bytes": peak_bytes, "findings": tuple(self._findings)}
+        )
+
+    def _lengths(self) -> np.ndarray:
+        return np.array([len(question.ids) for question in self._questions], np.int64)
+
+    def _answering_seconds(self) -> float:
+        # A base model's answers tend to be longer than the data's.
+        tokens = round(len(self._questions) * min(self._limit, 2 * self._mean_answer))
+        return 2 * self.entrants[-1].serving.answering_seconds(self._lengths(), tokens, self._limit, 1)
+
+    def _performances(self) -> list[Performance]:
+        found: list[Performance] = []
+        for entrant in self.entrants:
+            self._emit("stage", stage=entrant.description())
+            with entrant.loaded() as generator:
+                if not found:
+                    found.append(self._perform(generator, "base"))
+                if entrant.saved is self._saved:
+                    entrant.switch_on(generator)
+                    found.append(self._perform(generator, "tuned"))
+                del generator
+            self._peak_bytes = max(self._peak_bytes, entrant.peak_bytes())
+            # The next model, or the libraries that score answers, need the room.
+            free_memory()
+        return found
+
+    def _perform(self, generator: Generator, which: str) -> Performance:
+        self._emit("stage", stage=f"Scoring the {which} model")
+        losses, reported = example_losses(generator.network, self._held_out.corpus), time.monotonic()
+        found: dict[int, list[int]] = {}
+        decoding = self._decoding.model_copy(update={"max_new_tokens": self._limit})
+        heap.release()
+        for batch in generator.answers([question.ids for question in self._questions], decoding):
+            found |= batch
+            # The next batch's caches have other sizes, and would not fit the holes that these leave.
+            heap.release()
+            if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
+                reported = time.monotonic()
+                self._emit(
+                    "stage",
+                    stage=f"The {which} model has answered {len(found):,} of {len(self._questions):,}",
+                )
+        answers = [found[number] for number in range(len(found))]
+        texts = [self._saved.prompter.answer_text(ids) for ids in answers]
+        return Performance(losses, texts, [ids[-1] not in generator.stop_ids for ids in answers])
+
+    def _write(self, lines: Iterable[str], path: Path | None) -> str | None:
+        assert self._saved.run is not None
+        names = (
+            "predictions.jsonl" if number == 1 else f"predictions-{number}.jsonl"
+            for number in itertools.count(1)
+        )
+        path = path or next(each for name in names if not (each := self._saved.run / name).exists())
+        try:
+            with path.open("x", encoding="utf-8") as file:
+                file.writelines(lines)
+        except OSError as error:
+            message = f"The answers could not be saved in {path}: {error.strerror}."
+            self._note("predictions-not-saved", "warning", message, "Name a file for them: --out FILE")
+            return None
+        return str(path)
+
+    def _explain(self, result: Evaluation, is_repaired: bool) -> None:
+        if is_repaired:
+            message = (
+                "The tokenizer was repaired. The base model's loss includes tokens that it has never seen, "
+                "so the two losses are not comparable, and the verdict does not rest on them."
+            )
+            self._note("losses-not-comparable", "note", message)
+        if result.answered < (asked := len(self._held_out.questions)):
+            message = f"The loss covers every row, and the scores of answers cover {result.answered:,} of {asked:,}."
+            self._note(
+                "some-rows-answered", "note", message, f"For all, run `snugtune eval` with --answers {asked}."
+            )
+        if cut := result.tuned.hit_limit:
+            message = (
+                f"{cut:,} of {result.answered:,} tuned answers had not ended after {self._limit} tokens."
+            )
+            fix = "Train longer if they repeat themselves, or else raise --max-new-tokens in `snugtune eval`."
+            self._note(
+                "answers-hit-limit", "warning" if cut > 0.1 * result.answered else "note", message, fix
+            )
+
+    def _note(self, code: str, severity: Severity, message: str, fix: str = "") -> None:
+        self._tell(Finding(code=code, severity=severity, message=message, fix=fix))
+
+    def _tell(self, finding: Finding) -> None:
+        self._findings.append(finding)
+        self._emit("finding", finding=finding)

@@ -1,0 +1,60 @@
+"""Training on from where an earlier run ended."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from snugtune.data.reading.source import open_source
+from snugtune.models.adapter import CONFIG_FILE
+from snugtune.spec.errors import InputError
+from snugtune.spec.job import Job
+from snugtune.use.saved import Saved
+
+
+def from_earlier_run(job: Job) -> Job:
+    """MODEL may be a run folder. The job then takes what the run settled and it does not name itself."""
+    is_run = any((Path(job.model) / name).is_file() for name in ("job.yaml", CONFIG_FILE))
+    if not is_run and job.adapter is None:
+        return job
+    if is_run and job.adapter is not None:
+        raise InputError(f"{job.model} is a run, and --adapter names one too.", "Leave --adapter out.")
+    saved = Saved.open(job.adapter or job.model)
+    changes: dict[str, Any] = _templates(job, saved)
+    if saved.adapter is None:
+        if job.adapter is not None:
+            raise InputError(
+                f"{job.adapter} holds a whole model, not an adapter.", "Give it as MODEL instead."
+            )
+        return job.model_copy(update={**changes, "model": saved.name})
+    for name, value in saved.adapter.settings.items():
+        asked = getattr(job, name)
+        if asked is not None and (set(asked) != set(value) if name == "targets" else asked != value):
+            raise InputError(
+                f"--{name} differs from that of the adapter in {saved.name}, which has {value}.",
+                "Leave it out, or run `snugtune export` and train the exported model.",
+            )
+    if not is_run:
+        saved = replace(saved, adapter=replace(saved.adapter, base=job.model))
+    assert saved.adapter is not None
+    changes |= {
+        **saved.adapter.settings,
+        "model": saved.source.name,
+        "adapter": saved.name,
+        "tokenizer": job.tokenizer or saved.tokenizer_home,
+        "rope_scaling": job.rope_scaling or (saved.request and saved.request.job.rope_scaling),
+    }
+    if job.quantize == "auto" and saved.usage.quantize != "none":
+        changes["quantize"] = saved.usage.quantize
+    return job.model_copy(update=changes)
+
+
+def _templates(job: Job, saved: Saved) -> dict[str, Any]:
+    """The run's own, if the new data has their fields."""
+    earlier = saved.request and saved.request.job
+    if not earlier or job.data is None or job.prompt or job.response:
+        return {}
+    try:
+        open_source(job.data, prompt=earlier.prompt, response=earlier.response)
+    except InputError:
+        return {}
+    return {"prompt": earlier.prompt, "response": earlier.response}

@@ -1,0 +1,141 @@
+"""Evaluation, at the end of training and by itself."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from snugtune.api.contest import Contest
+from snugtune.api.inputs import Name, passing_on, rows_as_files
+from snugtune.api.loaded import free_memory, inherited_pins, venue_of
+from snugtune.data.held_out import HeldOut, held_out_of, read_held_out
+from snugtune.data.prepare import Prepared, prepare
+from snugtune.models.hub import quiet_libraries
+from snugtune.planner.serving import Venue
+from snugtune.spec.errors import InputError
+from snugtune.spec.findings import Finding
+from snugtune.spec.hardware import Rates
+from snugtune.spec.job import Job
+from snugtune.spec.machine import Machine
+from snugtune.spec.options import Options
+from snugtune.spec.plan import Plan
+from snugtune.spec.results import Evaluation, Event
+from snugtune.spec.using import Decoding
+from snugtune.trainer.folder import require_disk
+from snugtune.trainer.progress import Emit
+from snugtune.use.saved import Saved
+
+_OPTIONS = (
+    *("prompt", "response", "max_length", "max_target_length", "skip_bad_rows", "eval_data"),
+    *("max_new_tokens", "beams", "quantize", "memory", "ram", "set"),
+)
+# The limits that each finding shows to have cut the run's own examples.
+_CUT_BY = {
+    "max_length": {"answer-cut-away", "truncated", "source-truncated", "split-into-windows"},
+    "max_target_length": {"target-truncated"},
+}
+# What the answers after training may take: a share of the training, and at least so many seconds.
+_TIME_SHARE, _LEAST_SECONDS = 0.15, 15
+# Evaluation keeps to the run's predicted peak. These multiples of it are tried before weights that training held
+# would be streamed.
+_STRETCHES = (1, 1.05, 1.2, 1000)
+
+
+def evaluate(
+    run: Name,
+    data: Any = None,
+    *,
+    answers: int | None = None,
+    out: Name | None = None,
+    on_event: Callable[[Event], None] | None = None,
+    **options: Any,
+) -> Evaluation:
+    """Compare a run's model with its base on `data`, or else on the rows that the run held out.
+
+    `answers` is how many rows both models answer, and `out` is a new file for those answers.
+    """
+    with quiet_libraries(), rows_as_files({**options, "eval_data": data}) as (options, _):
+        given = Options("eval", options, _OPTIONS)
+        machine, decoding = given.take(Machine), given.take(Decoding)
+        if answers is not None and answers < 0:
+            raise InputError(
+                f"--answers is {answers}.", "Give the number of rows to answer, or 0 for the loss alone."
+            )
+        if out is not None:
+            if os.path.lexists(out) or not Path(out).absolute().parent.is_dir():
+                problem = "already exists" if os.path.lexists(out) else "is in a folder that does not exist"
+                raise InputError(f"{out} {problem}.", "Give another --out.")
+            require_disk(Path(out), 2**20, "Saving the answers", "Free some space, or give another --out.")
+        saved, emit = Saved.open(os.fspath(run), needs_run=True), passing_on(on_event)
+        venue = venue_of(saved, machine)
+        emit("stage", stage="Reading the data")
+        held_out = _held_out(saved, given)
+        contest = Contest(saved, held_out, decoding, emit, given.given.get("quantize"))
+        contest.choose(answers)
+        contest.plan(venue)
+        for entrant in contest.entrants:
+            entrant.fitting("--max-length or --max-new-tokens")
+        return contest.run(Path(out) if out else None)
+
+
+def evaluate_after_training(
+    folder: Path, data: Prepared, plan: Plan, rates: Rates, emit: Emit
+) -> Evaluation | None:
+    """The network that was trained must have been dropped. The result's `peak_bytes` is part of the run's peak."""
+    if data.held_out is None:
+        return None
+    free_memory()
+    saved = Saved.open(str(folder), needs_run=True).with_tokenizer(data.tokenizer)
+    assert saved.request is not None
+    contest = Contest(saved, held_out_of(saved.request.job, data, saved.source.facts), Decoding(), emit)
+    hardware, is_warm = plan.hardware, plan.setup.engine == "local"
+    whole = Venue((hardware,), rates, inherited_pins(saved), plan.setup.storage, is_warm)
+    may_stream = plan.setup.streamed_layers or plan.setup.shards_weights
+
+    def plan_inside_promise() -> None:
+        for stretch in _STRETCHES:
+            memory = min(hardware.memory_bytes, round(stretch * (plan.peak_bytes or hardware.memory_bytes)))
+            contest.plan(replace(whole, devices=(hardware.model_copy(update={"memory_bytes": memory}),)))
+            if memory == hardware.memory_bytes or (contest.fits and (may_stream or not contest.streams)):
+                return
+
+    contest.choose(None)
+    plan_inside_promise()
+    if contest.shorten(max(_LEAST_SECONDS, _TIME_SHARE * (plan.seconds or 0))):
+        plan_inside_promise()
+    if not contest.fits:
+        # The loss needs less than training did, so it goes ahead whatever the estimate says.
+        contest.choose(0)
+        contest.plan(whole)
+    return contest.run(None)
+
+
+def _held_out(saved: Saved, given: Options) -> HeldOut:
+    assert saved.request is not None
+    job, facts = saved.request.job, saved.source.facts
+    if "eval_data" in given.given:
+        # A limit that cut nothing came from the training data, and says nothing about other data.
+        codes = {each.get("code") for each in saved.summary.get("findings") or () if isinstance(each, dict)}
+        unbound = {name: None for name, cuts in _CUT_BY.items() if saved.summary and not cuts & codes}
+        asked = given.take(Job, **dict(job) | unbound)
+        held_out, data = (
+            read_held_out(asked, saved.prompter.encoder.tokenizer, facts),
+            Path(asked.eval_data or ""),
+        )
+        is_seen = data.is_file() and data.resolve() == Path(job.data or "").resolve()
+        message = f"The run was trained on {data}, so these scores say little about new rows."
+    else:
+        asked = given.take(Job, **dict(job) | {"tokenizer": saved.name, "repair_tokenizer": False})
+        prepared = prepare(asked, facts) if job.eval else None
+        if prepared is None or prepared.held_out is None:
+            raise InputError(
+                f"The run {saved.run} held no rows out.", "Name the data to evaluate on, after the run."
+            )
+        held_out, earlier = held_out_of(asked, prepared, facts), saved.summary.get("eval") or {}
+        is_seen = not held_out.is_named and earlier.get("examples") not in (None, len(held_out.corpus))
+        message = (
+            f"{job.data} now splits otherwise than in the run, which may have been trained on these rows."
+        )
+    overlap = Finding(code="eval-overlap", severity="warning", message=message, fix="Name other data.")
+    return replace(held_out, findings=(*held_out.findings, overlap)) if is_seen else held_out

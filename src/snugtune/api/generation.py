@@ -1,0 +1,191 @@
+"""Generating with a run's model, or with any other."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from snugtune.api.inputs import Name
+from snugtune.api.loaded import Usable, free_memory, venue_of
+from snugtune.data.packing import Ints
+from snugtune.data.prompting import filled_prompt
+from snugtune.data.reading.limits import BadRow
+from snugtune.data.reading.tally import check_text
+from snugtune.data.records import Message
+from snugtune.models.hub import quiet_libraries
+from snugtune.planner import heap
+from snugtune.planner.footprint import Demand
+from snugtune.spec.errors import InputError
+from snugtune.spec.job import Job
+from snugtune.spec.machine import Machine
+from snugtune.spec.options import Options
+from snugtune.spec.using import Decoding, Generation
+from snugtune.use.generate import Generator, room_to_answer
+from snugtune.use.saved import Saved
+
+Prompt = str | Mapping[str, Any]
+OnText = Callable[[str], None]
+
+_OPTIONS = (*Decoding.model_fields, "system", "tokenizer", "quantize", "memory", "ram", "set")
+# In a chat, the model is planned for prompts this long, and planned again when one is longer.
+_CHAT_PROMPT_TOKENS = 512
+
+
+def generate(
+    model: Name, prompt: Prompt | Sequence[Prompt], *, on_text: OnText | None = None, **options: Any
+) -> Generation:
+    """Answer a prompt, or a list of them in batches. `model` is a run folder, a model's folder or a hub name.
+
+    A prompt is text, the fields of the run's template as a dict, or `{"messages": [...]}`. `on_text` gets each
+    new piece of a single prompt's answer.
+    """
+    prompts = [prompt] if isinstance(prompt, str | Mapping) else list(prompt)
+    with Conversation(model, options) as conversation:
+        return conversation.answer([conversation.turns(each) for each in prompts], on_text)
+
+
+class Conversation:
+    """Keeps the model loaded from one prompt to the next."""
+
+    def __init__(
+        self, model: Name, options: dict[str, Any], is_ongoing: bool = False, say: OnText | None = None
+    ) -> None:
+        """`say` hears when the model is loaded, and how."""
+        self._say = say
+        given = Options("generate", options, _OPTIONS)
+        machine, decoding, self._job = (
+            given.take(Machine),
+            given.take(Decoding),
+            given.take(Job, model="-"),
+        )
+        self._system, self._is_ongoing = given.given.get("system"), is_ongoing
+        with quiet_libraries():
+            self.saved = replace(Saved.open(os.fspath(model)), tokenizer_name=self._job.tokenizer)
+            if self._system and not self.saved.usage.is_chat:
+                raise InputError(f"--system does not apply: {model} continues a text.", "Leave it out.")
+            limit = decoding.max_new_tokens or self.saved.answer_limit
+            self._decoding = decoding.model_copy(update={"max_new_tokens": limit})
+            self._venue = venue_of(self.saved, machine, may_split=True)
+        self._stack = ExitStack()
+        self._generator: Generator | None = None
+        self._planned_tokens = 0
+        self._peak_bytes: Callable[[], int] = int
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        was_loaded, self._generator = self._generator is not None, None
+        self._stack.__exit__(*error)
+        if was_loaded:
+            free_memory()
+
+    def turns(self, prompt: Prompt, history: Sequence[Message] = ()) -> list[Message]:
+        """The conversation that asks this."""
+        if isinstance(prompt, Mapping) and isinstance(prompt.get("messages"), list):
+            asked = prompt["messages"]
+        elif isinstance(prompt, str | Mapping):
+            asked = [{"role": "user", "content": filled_prompt(self.saved.usage.prompt, prompt)}]
+        else:
+            raise InputError(f"A prompt is a {type(prompt).__name__}.", "Give text, or a dict of fields.")
+        if not asked or not all(
+            isinstance(each, dict) and "role" in each and isinstance(each.get("content"), str)
+            for each in asked
+        ):
+            raise InputError(
+                "Each of a prompt's messages needs a role and text as its content.", "Mend the prompt."
+            )
+        if not any(each["content"].strip() for each in asked):
+            raise InputError("The prompt is empty.", "Give some text.")
+        opening = [{"role": "system", "content": self._system}] if self._system and not history else []
+        return [*opening, *history, *asked]
+
+    def answer(self, conversations: Sequence[list[Message]], on_text: OnText | None = None) -> Generation:
+        if not conversations:
+            raise InputError(
+                "There is no prompt.", "Give one after the model, or a prompt on each line of a pipe."
+            )
+        with quiet_libraries():
+            prompts = [self._ids(messages) for messages in conversations]
+            generator, told = self._loaded_for(prompts), ""
+
+            def tell(text: str) -> None:
+                nonlocal told
+                if on_text and len(prompts) == 1 and len(text) > len(told) and text.startswith(told):
+                    on_text(text[len(told) :])
+                    told = text
+
+            def on_token(ids: list[int]) -> None:
+                # A character's bytes may be in several tokens, and spaces may belong to the template's ending.
+                tell(self._text(prompts[0], ids).rstrip("\ufffd").rstrip())
+
+            found: dict[int, list[int]] = {}
+            for batch in generator.answers(prompts, self._decoding, on_token if on_text else None):
+                found |= batch
+                heap.release()
+            texts = tuple(self._text(prompt, found[number]) for number, prompt in enumerate(prompts))
+            tell(texts[0])
+        hit_limit = sum(ids[-1] not in generator.stop_ids for ids in found.values())
+        return Generation(
+            text="\n".join(texts), texts=texts, hit_limit=hit_limit, peak_bytes=self._peak_bytes()
+        )
+
+    def _ids(self, messages: list[Message]) -> Ints:
+        saved, facts = self.saved, self.saved.source.facts
+        try:
+            for message in messages:
+                check_text(message["content"])
+        except BadRow as error:
+            raise InputError(f"The prompt cannot be used: {error}.", "Give it as UTF-8 text.") from None
+        if saved.usage.is_chat:
+            ids = saved.prompter.prompt_ids(messages)
+        else:
+            ids = saved.prompter.opening_ids("".join(message["content"] for message in messages))
+        first = int(messages[0]["role"] == "system")
+        most = (facts.max_positions or 2**62) - (
+            0 if facts.is_seq2seq else self._decoding.max_new_tokens or 0
+        )
+        if self._is_ongoing and len(ids) > most and len(messages) > first + 2:
+            # A chat forgets its oldest exchange.
+            return self._ids(messages[:first] + messages[first + 2 :])
+        if facts.positions_are_learned and (
+            room_to_answer(facts, len(ids)) < 1 or len(ids) > (facts.max_positions or 0)
+        ):
+            raise InputError(
+                f"The prompt has {len(ids):,} tokens, and this model has only {facts.max_positions:,} positions.",
+                "Shorten it.",
+            )
+        return np.array(ids, np.int64)
+
+    def _text(self, prompt: Ints, ids: list[int]) -> str:
+        prompter = self.saved.prompter
+        return (
+            prompter.answer_text(ids)
+            if self.saved.usage.is_chat
+            else prompter.continuation_text(prompt.tolist(), ids)
+        )
+
+    def _loaded_for(self, prompts: list[Ints]) -> Generator:
+        lengths = np.array([len(prompt) for prompt in prompts])
+        if self._generator is None or lengths.max() > self._planned_tokens:
+            self.__exit__(None, None, None)
+            usable = self._planned(np.maximum(2 * lengths, _CHAT_PROMPT_TOKENS)) if self._is_ongoing else None
+            if usable is None or not usable.serving.fits:
+                usable = self._planned(lengths).fitting("--max-new-tokens or --beams")
+            if self._say:
+                self._say(usable.description())
+            self._generator = self._stack.enter_context(usable.loaded())
+            self._peak_bytes = usable.peak_bytes
+            usable.switch_on(self._generator)
+        return self._generator
+
+    def _planned(self, lengths: Ints) -> Usable:
+        decoding, self._planned_tokens = self._decoding, int(lengths.max())
+        limit = min(decoding.max_new_tokens or 1, room_to_answer(self.saved.source.facts, 0))
+        demand = Demand(
+            np.zeros((0, 3), np.int64), lengths, limit, decoding.beams, bool(decoding.temperature)
+        )
+        return Usable.plan(self.saved, demand, self._venue, self._job.quantize)

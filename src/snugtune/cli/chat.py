@@ -1,0 +1,109 @@
+"""`generate` on a terminal or in a pipe: one prompt, a prompt on each line, or a chat."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from snugtune.api.generation import Conversation, Prompt
+from snugtune.cli.streams import open_console, stdout_kept_clean
+from snugtune.cli.text import plain
+from snugtune.data.prompting import needed_fields
+from snugtune.data.records import Message
+from snugtune.spec.errors import InputError
+
+
+def converse(model: str, prompt: Prompt | None, options: dict[str, Any], as_json: bool) -> None:
+    output, is_terminal = sys.stdout, sys.stdin is not None and sys.stdin.isatty()
+    if prompt is None and as_json and is_terminal:
+        raise InputError("--json needs a PROMPT, or prompts from a pipe.", "Leave it out to chat.")
+
+    def show(conversation: Conversation, turns: list[Message], on_one_line: bool = False) -> str:
+        def write(text: str) -> None:
+            safe = plain(text).plain
+            print(safe.replace("\n", "\\n") if on_one_line else safe, end="", file=output, flush=True)
+
+        try:
+            result = conversation.answer([turns], write)
+        except KeyboardInterrupt:
+            print(file=output, flush=True)
+            raise
+        print(file=output, flush=True)
+        if result.hit_limit:
+            _say("note: The answer was cut at the limit. --max-new-tokens raises it.")
+        return result.text
+
+    with (
+        stdout_kept_clean(),
+        Conversation(model, options, is_ongoing=prompt is None and not as_json, say=_say) as conversation,
+    ):
+        fields = needed_fields(conversation.saved.usage.prompt)
+        if as_json:
+            prompts = [_as_fields(prompt, fields)] if prompt is not None else list(_piped(fields))
+            result = conversation.answer([conversation.turns(each) for each in prompts])
+            print(result.model_dump_json(), file=output)
+        elif prompt is not None:
+            show(conversation, conversation.turns(_as_fields(prompt, fields)))
+        elif not is_terminal:
+            for each in _piped(fields):
+                show(conversation, conversation.turns(each), on_one_line=True)
+        else:
+            _chat(conversation, fields, show)
+
+
+def _chat(conversation: Conversation, fields: list[str], show: Any) -> None:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  Importing it gives `input` its editing keys. Windows has them without.
+    saved = conversation.saved
+    # A model that was tuned on single rows has never seen an earlier turn.
+    remembers = (
+        saved.usage.is_chat and saved.usage.prompt is None and (saved.run or not saved.source.is_seq2seq)
+    )
+    _say(f"{'/new starts again. ' if remembers else 'Each prompt stands alone. '}/quit or Ctrl-D leaves.")
+    history: list[Message] = []
+    while True:
+        typed: dict[str, str] = {}
+        try:
+            for name in fields if len(fields) > 1 else [""]:
+                with contextlib.redirect_stdout(sys.__stdout__):
+                    typed[name] = input(f"{plain(name).plain}> ")
+                if typed[name].strip() == "/quit":
+                    return
+        except (EOFError, KeyboardInterrupt):
+            _say("")
+            return
+        if typed.get("", "").strip() == "/new":
+            history = []
+        elif any(text.strip() for text in typed.values()):
+            try:
+                turns = conversation.turns(typed.get("", typed), history)
+                answer = show(conversation, turns)
+            except InputError as error:
+                _say(f"error: {error}")
+            except KeyboardInterrupt:
+                pass
+            else:
+                history = [*turns, {"role": "assistant", "content": answer}] if remembers else []
+
+
+def _piped(fields: list[str]) -> Iterator[Prompt]:
+    for line in sys.stdin or ():
+        if line.strip():
+            yield _as_fields(line.rstrip("\r\n"), fields)
+
+
+def _as_fields(prompt: Prompt, fields: list[str]) -> Prompt:
+    """A JSON object that has the template's fields, or messages, is a row of data and not text."""
+    if isinstance(prompt, str) and prompt.lstrip().startswith("{"):
+        with contextlib.suppress(ValueError, RecursionError):
+            row = json.loads(prompt)
+            if isinstance(row.get("messages"), list) or any(
+                name.split(".")[0].split("[")[0] in row for name in fields
+            ):
+                return row
+    return prompt
+
+
+def _say(text: str) -> None:
+    open_console(stderr=True).print(plain(text, "dim"))

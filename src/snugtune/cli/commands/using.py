@@ -1,0 +1,109 @@
+"""The `eval`, `generate` and `export` commands."""
+
+from typing import Annotated, Any
+
+import typer
+
+import snugtune
+from snugtune.cli.options import DATA, MACHINE, Data, Flag, Json, pins_of, with_flags
+from snugtune.cli.streams import open_console, stdout_kept_clean
+from snugtune.spec.errors import InputError
+
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A folder that `snugtune train` wrote.")]
+
+_READING = [
+    flag
+    for flag in DATA
+    if flag.name in ("prompt", "response", "max_length", "max_target_length", "skip_bad_rows")
+]
+_EXPORTING = [
+    Flag("dtype", str, "Default: fp32, unless a GPU tuned a 16-bit model.", "fp32|bf16|fp16"),
+    *(flag for flag in MACHINE if flag.name == "memory"),
+]
+_LOADING = [
+    Flag("max_new_tokens", int, "Most tokens in an answer. Default: from the answers in the data."),
+    Flag("beams", int, "Width of a beam search. Default: 1, which is greedy."),
+    Flag("quantize", str, "Default: as in the run.", "none|nf4|int8"),
+    *(flag for flag in MACHINE if flag.name in ("memory", "ram", "set")),
+]
+_GENERATING = [
+    Flag("system", str, "A system prompt.", "TEXT"),
+    Flag("temperature", float, "Sample at this temperature. Default: 0, which is greedy."),
+    Flag("top_p", float, "Sample from the likeliest tokens that together have this probability."),
+    Flag("seed", int, "Of the sampling. Default: a new one each time."),
+    *(flag for flag in DATA if flag.name == "tokenizer"),
+]
+
+
+@with_flags(_READING + _LOADING)
+def evaluate(
+    run: Run,
+    data: Data = None,
+    answers: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help="Rows to answer; 0 for the loss alone. Default: all, or 32 long ones."
+        ),
+    ] = None,
+    out: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Where to save the answers. Default: a new file in RUN."),
+    ] = None,
+    json: Json = False,
+    **options: Any,
+) -> None:
+    """Compare the tuned model with its base on DATA, or else on the rows that the run held out."""
+    from snugtune.cli.evaluation_view import show_evaluation
+    from snugtune.cli.run_view import RunDisplay
+
+    options["set"] = pins_of(options)
+    with stdout_kept_clean(), RunDisplay(open_console(stderr=True)) as display:
+        result = snugtune.evaluate(run, data, answers=answers, out=out, on_event=display, **options)
+    print(result.model_dump_json()) if json else show_evaluation(open_console(), result)
+
+
+@with_flags(_GENERATING + _LOADING)
+def generate(
+    model: Annotated[
+        str, typer.Argument(metavar="RUN_OR_MODEL", help="A run folder, a model's folder or a hub name.")
+    ],
+    prompt: Annotated[
+        str | None,
+        typer.Argument(metavar="[PROMPT]", help="With none: a chat, or a prompt on each line of a pipe."),
+    ] = None,
+    field: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=TEXT", help="A field of the run's prompt template. May be repeated."),
+    ] = None,
+    json: Json = False,
+    **options: Any,
+) -> None:
+    """Answer a prompt with the run's own template and stop tokens."""
+    options["set"] = pins_of(options)
+    fields = dict(each.partition("=")[::2] for each in field or ())
+    for each in (each for each in field or () if "=" not in each):
+        raise InputError(
+            f"--field {each} has no text.", 'Write it as NAME=TEXT, such as --field question="How many?"'
+        )
+    if fields and prompt is not None:
+        raise InputError("PROMPT and --field each give the whole prompt.", "Leave one out.")
+
+    from snugtune.cli.chat import converse
+
+    converse(model, fields or prompt, options, json)
+
+
+@with_flags(_EXPORTING)
+def export(
+    run: Run,
+    out: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    json: Json = False,
+    **options: Any,
+) -> None:
+    """Write a merged model that stock transformers loads."""
+    from snugtune.cli.evaluation_view import show_export
+    from snugtune.cli.run_view import RunDisplay
+
+    with stdout_kept_clean(), RunDisplay(open_console(stderr=True)) as display:
+        result = snugtune.export(run, out, on_event=display, **options)
+    print(result.model_dump_json()) if json else show_export(open_console(), result)

@@ -1,0 +1,46 @@
+"""An evaluation or an export on a terminal."""
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from snugtune.cli.text import plain
+from snugtune.reports.verdict import SCORES
+from snugtune.spec.results import Evaluation
+from snugtune.spec.units import format_size
+from snugtune.spec.using import Export
+
+_SHOWN_CHARACTERS = 300
+_VERDICT_STYLES = {"better": "bold green", "worse": "bold red"}
+
+
+def show_evaluation(console: Console, result: Evaluation) -> None:
+    for sample in result.samples:
+        console.print()
+        for label, text in sample:
+            short = text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "..."
+            console.print(Text(f"{label:>9}  ", "bold") + plain(" ".join(short.splitlines())))
+    table = Table(f"{result.examples:,} held out, {result.answered:,} answered", box=None, pad_edge=False)
+    table.add_column("base", justify="right")
+    table.add_column("tuned", justify="right")
+    for name, (label, form) in SCORES.items():
+        if getattr(result.tuned, name) is not None:
+            table.add_row(
+                label, *(form.format(getattr(model, name)) for model in (result.base, result.tuned))
+            )
+    console.print()
+    console.print(table)
+    console.print(plain(result.verdict_text, _VERDICT_STYLES.get(result.verdict or "", "bold yellow")))
+    if result.predictions:
+        console.print(plain(f"Every answer is in {result.predictions}."))
+
+
+def show_export(console: Console, result: Export) -> None:
+    console.print(
+        plain(f"The model is in {result.out}: {format_size(result.bytes)} of {result.dtype} weights.")
+    )
+    if result.max_logit_difference is not None:
+        console.print(
+            f"Measured after reloading it: logits within {result.max_logit_difference:.1e} of the run's, "
+            f"and the same top token at {result.same_top_token:.0%} of a short text's positions."
+        )

@@ -1,0 +1,42 @@
+"""A saved model's weights by the names that transformers gives them, for work that needs no network."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from snugtune.models.checkpoint import READ_PIECE_BYTES, Checkpoint, Entry
+from snugtune.models.loading import Loader
+from snugtune.models.source import ModelSource
+from snugtune.ops.device import Device
+from snugtune.spec.setup import Quantize, Setup
+
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
+
+
+class Weights:
+    def __init__(self, source: ModelSource, quantize: Quantize = "none") -> None:
+        self.source, self.checkpoint, self.skeleton = source, Checkpoint(source.name), source.skeleton()
+        self.loader = Loader(source, Setup(quantize=quantize), Device("cpu"), self.checkpoint)
+        self.loader.settle_head(self.skeleton)
+        head = self.skeleton.get_output_embeddings()
+        self.head_name = next(name for name, module in self.skeleton.named_modules() if module is head)
+
+
+def pieces(checkpoint: Checkpoint, entry: Entry) -> Iterator[tuple[slice, Tensor]]:
+    """Runs of whole rows, each with its place. Tensors of one shape are cut alike, whatever their dtypes."""
+    if not entry.shape:
+        yield slice(None), checkpoint.read(entry)[None]
+        return
+    count = max(1, READ_PIECE_BYTES // 4 // max(1, math.prod(entry.shape[1:])))
+    for start in range(0, entry.shape[0], count):
+        stop = min(start + count, entry.shape[0])
+        yield slice(start, stop), checkpoint.read_rows(entry, range(start, stop))
+
+
+def fingerprint(checkpoint: Checkpoint) -> str:
+    """From samples of every tensor. Names, shards and copies of tied tensors make no difference."""
+    samples = (checkpoint.samples(entry, _SAMPLES, _SAMPLE_BYTES) for entry in checkpoint.entries.values())
+    digests = {hashlib.sha256(b"".join(each)).digest() for each in samples}
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:32]

@@ -1,0 +1,72 @@
+"""Settings and results of using a tuned model: evaluating, generating and exporting."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from snugtune.spec.base import Spec
+from snugtune.spec.findings import Finding
+from snugtune.spec.setup import Dtype, Quantize
+
+USAGE_FILE = "snugtune.json"
+
+
+class PromptForm(Spec):
+    """How a row became a prompt: a template, and then the optional columns, each after a blank line."""
+
+    template: str
+    context: tuple[str, ...] = ()
+
+
+class Usage(Spec):
+    """What a saved model needs beyond transformers' and PEFT's own files."""
+
+    format_version: Literal[1] = 1
+    # Of the weights that the run started from.
+    base_fingerprint: str | None = None
+    quantize: Quantize = "none"
+    # False for a model of documents, which continues a prompt and does not answer it.
+    is_chat: bool = True
+    prompt: PromptForm | None = None
+
+
+class Decoding(Spec):
+    """Every field is a flag of the same name."""
+
+    max_new_tokens: Annotated[int, Field(ge=1, le=2**20)] | None = None
+    beams: Annotated[int, Field(ge=1, le=64)] = 1
+    # 0 is greedy.
+    temperature: Annotated[float, Field(ge=0)] = 0.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _top_p_samples(cls, settings: dict[str, object]) -> dict[str, object]:
+        return {"temperature": 1.0, **settings} if "top_p" in settings else settings
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if self.beams > 1 and self.temperature:
+            raise ValueError("a beam search does not sample, so leave out --temperature and --top-p")
+        return self
+
+
+class Generation(Spec):
+    # With several prompts, their answers on a line each.
+    text: str
+    texts: tuple[str, ...]
+    # Answers that the limit on new tokens cut short.
+    hit_limit: int
+    peak_bytes: int
+
+
+class Export(Spec):
+    out: str
+    dtype: Dtype
+    bytes: int
+    # Measured between the run and the files that were written, on a short text. None if it could not be.
+    max_logit_difference: float | None
+    same_top_token: float | None
+    peak_bytes: int
+    findings: tuple[Finding, ...]

@@ -1,0 +1,113 @@
+"""An exported model's README, in the form of a model card on the Hugging Face hub."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from snugtune.spec.results import Evaluation, Scores
+from snugtune.spec.using import Export
+from snugtune.use.saved import Saved
+
+_SETTINGS = (
+    "method",
+    "rank",
+    "alpha",
+    "lr",
+    "epochs",
+    "batch_size",
+    "max_length",
+    "max_target_length",
+    "seed",
+)
+_USE = """\
+```python
+from transformers import {auto}, AutoTokenizer
+
+tokenizer, model = AutoTokenizer.from_pretrained(FOLDER), {auto}.from_pretrained(FOLDER)
+{inputs}
+print(tokenizer.decode(model.generate(**inputs)[0], skip_special_tokens=True))
+```"""
+_CHAT_INPUTS = """\
+messages = [{"role": "user", "content": PROMPT}]
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")"""
+
+
+def model_card(saved: Saved, export: Export) -> str:
+    """Cards get published, so a path shows only its last name."""
+    assert saved.request is not None
+    job, usage, is_seq2seq = saved.request.job, saved.usage, saved.source.is_seq2seq
+    is_local = Path(saved.base_name).is_absolute() or Path(saved.base_name).is_dir()
+    base = Path(saved.base_name).name if is_local else saved.base_name
+    front = {
+        "library_name": "transformers",
+        "tags": ["snugtune"],
+        **({} if is_local else {"base_model": base}),
+    }
+    settings = {"base model": base, "data": Path(job.data or "").name} | job.model_dump(
+        include=set(_SETTINGS)
+    )
+    settings |= {
+        "targets": job.targets and ", ".join(job.targets),
+        "steps": saved.summary.get("steps"),
+        "quantization in training": usage.quantize,
+        "prompt template": usage.prompt and usage.prompt.template,
+        "added to the prompt, after a blank line": usage.prompt and ", ".join(usage.prompt.context),
+        "dtype": export.dtype,
+    }
+    inputs = (
+        _CHAT_INPUTS
+        if usage.is_chat and not is_seq2seq
+        else 'inputs = tokenizer(PROMPT, return_tensors="pt")'
+    )
+    parts = [
+        f"---\n{yaml.safe_dump(front)}---",
+        f"# {_code(base)}, fine-tuned with snugtune",
+        "Load the tokenizer from here, since it may differ from the base model's. The base model's licence applies.",
+        _USE.format(auto="AutoModelForSeq2SeqLM" if is_seq2seq else "AutoModelForCausalLM", inputs=inputs),
+        "## Settings",
+        _table(
+            ["Setting", "Value"],
+            [[name, _code(each)] for name, each in settings.items() if each not in (None, "")],
+        ),
+        "## Scores",
+        *_scores(saved.summary.get("eval")),
+    ]
+    if export.max_logit_difference is not None:
+        parts.append(
+            f"On a short text, its logits were measured within {export.max_logit_difference:.1e} of the run's."
+        )
+    return "\n\n".join(parts) + "\n"
+
+
+def _scores(saved: Any) -> list[str]:
+    try:
+        found = Evaluation.model_validate(saved)
+    except ValidationError:
+        return ["The run was not evaluated."]
+    rows = [
+        [name, *(f"{getattr(model, name):.4g}" for model in (found.base, found.tuned))]
+        for name in Scores.model_fields
+        if None not in (getattr(found.base, name), getattr(found.tuned, name))
+    ]
+    return [
+        f"Measured before merging, on {found.examples:,} held-out examples, of which {found.answered:,} were answered. "
+        + found.verdict_text,
+        _table(["Score", "Base", "Tuned"], rows),
+        *(finding.message for finding in found.findings if finding.code == "losses-not-comparable"),
+    ]
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def _code(value: object) -> str:
+    """A user's text on one line, where Markdown reads nothing into it."""
+    text = str(value) if str(value).isprintable() else json.dumps(value)
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    space = " " * ("`" in text)
+    return fence + space + text.replace("|", "\\|") + space + fence

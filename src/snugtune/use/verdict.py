@@ -1,0 +1,86 @@
+"""Whether tuning helped: a paired bootstrap over the held-out rows, and a sentence that says what it found."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+# Resampling fewer rows gives intervals that are far too narrow.
+FEWEST_ROWS = 8
+_RESAMPLES = 2000
+# Beneath this, a difference is rounding.
+_NO_DIFFERENCE = 1e-5
+_NAMES = {"loss": "held-out loss", "chrf": "the answers' mean chrF"}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    measure: Literal["loss", "chrf"]
+    rows: int
+    base: float
+    tuned: float
+    # Of the tuned model's figure less the base's, at 95%.
+    interval: tuple[float, float] | None
+
+    @classmethod
+    def of(
+        cls, measure: Literal["loss", "chrf"], base: ArrayLike, tuned: ArrayLike, counts: ArrayLike = 1
+    ) -> "Comparison":
+        """Each row has a sum for each model. A model's figure is the total of its sums over that of the counts."""
+        base, tuned, counts = np.broadcast_arrays(base, tuned, counts)
+        changes, rows, interval = tuned - base, len(base), None
+        if rows >= FEWEST_ROWS:
+            random = np.random.default_rng(0)
+            draws = (random.integers(rows, size=rows) for _ in range(_RESAMPLES))
+            low, high = np.quantile(
+                [changes[each].sum() / counts[each].sum() for each in draws], [0.025, 0.975]
+            )
+            interval = float(low), float(high)
+        return cls(
+            measure, rows, float(base.sum() / counts.sum()), float(tuned.sum() / counts.sum()), interval
+        )
+
+    @property
+    def verdict(self) -> str:
+        if (
+            self.interval is None
+            or self.interval[0] - _NO_DIFFERENCE <= 0 <= self.interval[1] + _NO_DIFFERENCE
+        ):
+            return "inconclusive"
+        return "better" if (self.interval[0] > 0) == (self.measure == "chrf") else "worse"
+
+    def __str__(self) -> str:
+        digits = 3 if self.measure == "loss" else 1
+        text = (
+            f"{_NAMES[self.measure]} went from {self.base:.{digits}f} to {self.tuned:.{digits}f} "
+            f"on {self.rows:,} row{'s' * (self.rows > 1)}"
+        )
+        if self.interval is None:
+            return text
+        low, high = self.interval
+        return f"{text} (95% interval of the change: {low:+.{digits}f} to {high:+.{digits}f})"
+
+
+def judge(loss: Comparison | None, chrf: Comparison | None, is_repaired: bool) -> dict[str, Any]:
+    """As the fields of `Evaluation`. After a repair, `loss` covers only rows that have none of the new tokens."""
+    chosen, other = (chrf, loss) if is_repaired and chrf else (loss, chrf)
+    if chosen is None:
+        text = "Too few rows to tell: each has a repaired token, which makes the losses unlike, and none was answered."
+        return {"verdict": "inconclusive", "verdict_text": text}
+    opening = {
+        "better": "The tuned model is better than the base",
+        "worse": "The tuned model is worse than the base",
+        "inconclusive": "There are too few rows to tell the tuned model from the base",
+    }
+    text = f"{opening[chosen.verdict]}: {chosen}."
+    if is_repaired and chosen is loss:
+        text += " Rows with repaired tokens are left out of that."
+    if other and other.verdict not in (chosen.verdict, "inconclusive"):
+        text += f" By another measure it is {other.verdict}: {other}."
+    return {
+        "verdict": chosen.verdict,
+        "verdict_text": text,
+        "measure": chosen.measure,
+        "interval": chosen.interval,
+    }
