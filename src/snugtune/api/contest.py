@@ -27,6 +27,8 @@ from snugtune.use.verdict import FEWEST_ROWS
 # Longer answers than this, on average, take long to write and never match exactly, so only some are written.
 _SHORT_ANSWER_TOKENS, _LONG_ANSWERS = 64, 32
 _SECONDS_BETWEEN_REPORTS = 10
+# Seeing no answer at all is worse than waiting so many times as long.
+_PATIENCE_FOR_SAMPLES = 3
 
 
 class Contest:
@@ -77,6 +79,7 @@ class Contest:
                 # The starts of a few answers are still worth seeing, but not worth scoring.
                 self._are_scored, self._limit = False, min(self._limit, _SHORT_ANSWER_TOKENS)
                 self.choose(SAMPLES)
+                seconds *= _PATIENCE_FOR_SAMPLES
             else:
                 self.choose(0)
         return before != (len(self._questions), self._limit)
