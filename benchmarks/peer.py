@@ -11,9 +11,9 @@ from typing import Any
 
 import datasets
 import peft
-import psutil
 import torch
 import transformers
+from running import peak_bytes
 
 
 class Stopwatch(transformers.TrainerCallback):
@@ -26,15 +26,6 @@ class Stopwatch(transformers.TrainerCallback):
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         self.ended = time.perf_counter()
-
-
-def peak_bytes() -> int:
-    if torch.cuda.is_available():
-        return torch.cuda.max_memory_reserved()
-    if (status := Path("/proc/self/status")).exists():
-        return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024
-    memory = psutil.Process().memory_info()
-    return getattr(memory, "peak_wset", memory.rss)
 
 
 def main() -> None:

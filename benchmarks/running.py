@@ -11,6 +11,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 GIB = 2**30
 
 
@@ -37,6 +39,18 @@ def first_rows(source: str | Path, count: int, target: Path) -> Path:
     with Path(source).open("rb") as file:
         target.write_bytes(b"".join(islice(file, count)))
     return target
+
+
+def peak_bytes() -> int:
+    """Of this process, for a peer to report."""
+    import torch
+
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_reserved()
+    if (status := Path("/proc/self/status")).exists():
+        return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    memory = psutil.Process().memory_info()
+    return getattr(memory, "peak_wset", memory.rss)
 
 
 def describe(setup: dict[str, Any]) -> str:
