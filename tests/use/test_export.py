@@ -180,7 +180,7 @@ def test_too_little_disk_is_found_first_and_a_disk_that_fills_leaves_nothing(
 
 def test_an_export_that_differs_from_its_run_is_removed(trained, tmp_path, monkeypatch):
     merged_tensors = exporting.merged_tensors
-    monkeypatch.setattr(exporting, "merged_tensors", lambda base, _, dtype: merged_tensors(base, None, dtype))
+    monkeypatch.setattr(exporting, "merged_tensors", lambda base, _, *rest: merged_tensors(base, None, *rest))
     with pytest.raises(snugtune.SnugtuneError, match="differ from the run's"):
         snugtune.export(trained("llama").out, tmp_path / "merged")
     assert not list(tmp_path.iterdir())

@@ -75,10 +75,10 @@ def export(
             message = "This model overflows fp16 in other programs, and transformers would load it so."
             raise InputError(message, "Use --dtype bf16 or fp32.")
         base = Weights(saved.source, saved.usage.quantize)
-        tensors = merged_tensors(base, saved.adapter, TORCH_DTYPES[dtype])
+        venue = venue_of(saved, machine)
+        tensors = merged_tensors(base, saved.adapter, TORCH_DTYPES[dtype], venue.pins.get("path") == "stock")
         size = sum(map(_size, tensors.values()))
         require_disk(folder, size + 2**25, "The export", "Free some space, or give another --out or --dtype.")
-        venue = venue_of(saved, machine)
         with _whole_or_absent(folder) as draft:
             emit("stage", stage="Merging" if saved.adapter else "Copying")
             _write_shards(tensors, draft)

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from snugtune.models.adapter import SavedAdapter
 from snugtune.models.checkpoint import Checkpoint, Entry
 from snugtune.models.families.registry import FAMILIES
-from snugtune.models.targets import linear_layers, transformer_layers
+from snugtune.models.targets import linear_layers, quantizable_layers, transformer_layers
 from snugtune.models.weights import Weights, pieces
 from snugtune.spec.errors import InputError
 
@@ -39,17 +39,20 @@ class Merged:
             yield cast
 
 
-def merged_tensors(base: Weights, adapter: SavedAdapter | None, dtype: torch.dtype) -> dict[str, Merged]:
+def merged_tensors(
+    base: Weights, adapter: SavedAdapter | None, dtype: torch.dtype, is_stock: bool
+) -> dict[str, Merged]:
     """Quantized layers start from the values that training saw, and not from the published ones."""
     model, linears = base.skeleton, linear_layers(base.skeleton)
     inside_layers = tuple(f"{name}." for name in transformer_layers(model))
+    quantized = quantizable_layers(model) if is_stock else linears
     adapted = set(adapter.layers(model)) if adapter else set()
     tensors: dict[str, Merged] = {}
     for name, (entry, shape) in _entries(base).items():
         layer = name.removesuffix(".weight")
         is_transposed = isinstance(linears.get(layer), Conv1D)
         read = partial(pieces, base.checkpoint, entry)
-        if layer in linears and layer.startswith(inside_layers) and base.loader.quantized_format():
+        if layer in quantized and layer.startswith(inside_layers) and base.loader.quantized_format():
             read = partial(_dequantized, base, name, shape, is_transposed)
         change = partial(_change, adapter, layer, is_transposed) if adapter and layer in adapted else None
         tensors[name] = Merged(name, shape, dtype, read, change)
