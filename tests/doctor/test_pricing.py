@@ -33,6 +33,7 @@ def by_code(diagnosis):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_real_cases(command, shared, no_plan, monkeypatch, tmp_path, name):
     from snugtune.models.source import ModelSource
     from snugtune.spec.request import Request
