@@ -194,6 +194,17 @@ def test_training_goes_on_from_a_runs_adapter_with_its_template(trained, countin
     assert max(still.losses) < earlier.losses[0] - 1
 
 
+def test_a_sharded_run_goes_on_from_an_adapter_and_is_evaluated_in_one_process(
+    trained, counting_file, tmp_path
+):
+    earlier = trained("llama")
+    later = snugtune.train(
+        earlier.out, counting_file, lr=0, max_steps=1, engine="fsdp", processes=2, out=tmp_path / "run"
+    )
+    assert later.eval.tuned.loss == pytest.approx(earlier.eval.tuned.loss, rel=1e-5)
+    assert later.eval.samples == earlier.eval.samples
+
+
 def test_training_goes_on_from_a_whole_model(trained, counting_file, tmp_path):
     earlier = trained("flan-t5", method="full")
     later = snugtune.train(earlier.out, counting_file, max_steps=1, out=tmp_path / "later")
