@@ -17,9 +17,9 @@ test: .venv/.installed-for-tests
 	$(BIN)/lint-imports
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup -m "not slow"
 
-# Plans for the largest models, and further real ones.
+# What would take `test` past a quarter of an hour.
 test-slow: .venv/.installed-for-tests
-	$(BIN)/pytest --quiet --numprocesses 2 -m slow
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup -m slow
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -29,7 +29,6 @@ RIVALS = {
         "matmul=onednn",
         "checkpointed_layers=8",
     ],
-    11: ["checkpointed_layers=12", "micro_batch_tokens=2048"],
 }
 
 

@@ -42,7 +42,7 @@ def codes(result):
         {"method": "full", "set": {"dtype": "fp32", "storage": "bf16"}},
         {"method": "galore", "rank": 4, "optimizer": "adafactor"},
         {"method": "full", "optimizer": "adamw8bit", "set": {"dtype": "fp32", "path": "stock"}},
-        {"set": {"dtype": "fp16"}, "eval": True, "eval_every": 2},
+        pytest.param({"set": {"dtype": "fp16"}, "eval": True, "eval_every": 2}, marks=pytest.mark.slow),
     ],
 )
 def test_a_run_cut_in_its_second_epoch_resumes_bit_for_bit(tiny_model, pairs_file, tmp_path, settings):

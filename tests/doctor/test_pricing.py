@@ -57,6 +57,7 @@ def test_real_cases(command, shared, no_plan, monkeypatch, tmp_path, name):
 
 
 @pytest.mark.parametrize("path", SOUND, ids=lambda path: path.name)
+@pytest.mark.slow
 def test_a_sound_script_gets_no_error_and_no_warning(shared, no_plan, monkeypatch, path):
     # A few layers, extrapolated, are enough here.
     monkeypatch.setattr("snugtune.doctor.pricing.replay._DOUBT", 0)

@@ -48,7 +48,9 @@ def test_a_healthy_run_is_measured_logged_and_reported(command, tiny_model, pair
     flags = "--out", run, "--max-steps", 30, "--batch-size", 2, "--track", "tensorboard", "--json"
     code, output, _ = command("train", tiny_model("llama"), pairs_file, *flags)
     summary = json.loads(output)
-    assert code == 0 and [each for each in summary["findings"] if each["severity"] != "note"] == []
+    # A random model's answers never end, which is the evaluation's finding and not the monitor's.
+    warnings = [each["code"] for each in summary["findings"] if each["severity"] != "note"]
+    assert code == 0 and warnings == ["answers-hit-limit"]
     events = [json.loads(line) for line in (run / "events.jsonl").read_text().splitlines()]
     readings = [event["reading"] for event in events if event["kind"] == "reading"]
     assert readings[0]["ram_bytes"] > 2**27 and events[-1]["kind"] == "end"

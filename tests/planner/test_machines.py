@@ -136,7 +136,12 @@ sys.modules.update(dict.fromkeys(["resource", "fcntl", "pwd", "termios", "pty"])
 names = [each.name for each in pkgutil.walk_packages(snugtune.__path__, "snugtune.") if "__main__" not in each.name]
 print(len([importlib.import_module(name) for name in names]))
 """
-    assert int(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout) > 50
+    assert (
+        int(
+            subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout.split()[-1]
+        )
+        > 50
+    )
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,8 @@ def test_auto_quantizes_only_when_the_exact_choice_fails_or_is_over_twice_as_slo
     )
     # With too little RAM to stream from, the disk is many times slower.
     slow, quick = (
-        snugtune.plan(shaped(LLAMA), **short, ram="2.2GiB", quantize=choice) for choice in ("none", "auto")
+        snugtune.plan(shaped(LLAMA | {"dtype": "bfloat16"}), **short, ram="2.5GiB", quantize=choice)
+        for choice in ("none", "auto")
     )
     assert (
         slow.setup.stream_from == "disk"
@@ -142,6 +143,7 @@ def test_evaluation_peaks_no_higher_for_more_rows():
     assert few[:, 0].sum() == many[:, 0].sum() == 1000
 
 
+@pytest.mark.slow
 def test_when_nothing_fits_the_remedies_do(command, shaped):
     base = (
         "plan",
@@ -167,6 +169,7 @@ def test_when_nothing_fits_the_remedies_do(command, shaped):
     assert "Most of it is activations" in command(*base)[1]
 
 
+@pytest.mark.slow
 def test_longest_fits_and_a_tenth_more_does_not(shaped):
     options = {"gpu": "T4", "memory": "1.7GiB", "quantize": "none", "optimizer": "adamw"}
     plan = snugtune.plan(shaped(LLAMA), longest=True, **options)

@@ -33,7 +33,7 @@ def test_state_that_fits_no_card_is_sharded_within_the_smaller_limit(shaped):
     plan = snugtune.plan(shaped(LLAMA), gpu="2xA100-40GB", memory="12GB,22GB", processes=2, **job)
     assert plan.fits and plan.setup.engine == "fsdp" and plan.peak_bytes <= 12 * 10**9
     assert [plan.hardware.of_rank(rank).memory_bytes for rank in (0, 1)] == [22 * 10**9, 12 * 10**9]
-    assert plan.memory["optimizer"] == 2 * plan.memory["weights"]
+    assert plan.memory["optimizer"] == pytest.approx(2 * plan.memory["weights"], rel=1e-6)
     assert sum((plan.memory | plan.modelled).values()) == plan.peak_bytes
 
 

@@ -85,7 +85,13 @@ def results(cases, tmp_path_factory, request):
     return folder
 
 
-@pytest.mark.parametrize("name", CASES)
+def is_in_every_run(name):
+    return name.endswith(("-lora", "-full")) or name in ("fsdp-nf4", "zero2-bf16-nf4")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if is_in_every_run(name) else pytest.mark.slow) for name in CASES]
+)
 def test_two_ranks_learn_as_one_process_does(cases, results, name):
     first, second = (json.loads((results / f"{name}.{rank}.json").read_text()) for rank in (0, 1))
     alone = engine_rank.build(cases[name], Group())

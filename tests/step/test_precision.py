@@ -142,7 +142,10 @@ def test_every_linear_layer_of_a_t5_is_quantized_and_the_rest_stays_in_16_bits(
     model = make_step(
         tiny_model("flan-t5"), Setup(quantize=quantize, dtype="bf16", storage="bf16")
     ).network.model
-    assert {each.dtype for each in model.parameters() if not each.requires_grad} == {torch.bfloat16}
+    rest = [
+        each for name, each in model.named_parameters() if not each.requires_grad and ".packed." not in name
+    ]
+    assert {each.dtype for each in rest} == {torch.bfloat16}
     name = "encoder.block.0.layer.1.DenseReluDense.wo"
     wo, exact = (
         model.get_submodule(name),

@@ -131,12 +131,16 @@ def within_budgets(trained, large_run):
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("budgets")
 def test_evaluating_50_rows_and_1000_has_the_same_peak(within_budgets):
     few, many = within_budgets["50 rows"], within_budgets["1000 rows"]
     assert (few["answered"], many["answered"]) == (50, 1000)
     assert many["used"] < min(220 * MIB, few["used"] + 16 * MIB)
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("budgets")
 def test_a_model_larger_than_the_budget_generates_the_same_text(large_run, within_budgets):
     tight = within_budgets["generate"]
     assert tight["used"] < 320 * MIB
@@ -145,6 +149,8 @@ def test_a_model_larger_than_the_budget_generates_the_same_text(large_run, withi
         snugtune.generate(large_run, "Hello", memory="100MiB")
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("budgets")
 def test_a_model_larger_than_the_budget_is_exported_and_checked(within_budgets):
     export = within_budgets["export"]
     assert export["used"] < 320 * MIB < 400 * MIB < export["bytes"] and export["max_logit_difference"] < 1e-4

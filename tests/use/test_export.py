@@ -56,6 +56,7 @@ def repaired(tmp_path_factory):
     shutil.rmtree(out)
 
 
+@pytest.mark.slow
 def test_stock_transformers_gives_the_runs_own_answers(trained, repaired, tmp_path, monkeypatch):
     expected = {}
     for number, run in enumerate([repaired, *(trained(family, **settings) for family, settings in RUNS)]):
