@@ -194,6 +194,7 @@ def test_training_goes_on_from_a_runs_adapter_with_its_template(trained, countin
     assert max(still.losses) < earlier.losses[0] - 1
 
 
+@pytest.mark.slow
 def test_a_sharded_run_goes_on_from_an_adapter_and_is_evaluated_in_one_process(
     trained, counting_file, tmp_path
 ):
