@@ -5,6 +5,8 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
+RESUME_FIX = "--resume goes on from the last checkpoint."
+
 
 class SnugtuneError(Exception):
     """A run failed."""

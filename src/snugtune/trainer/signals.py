@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from snugtune.spec.errors import StoppedError
+from snugtune.spec.errors import RESUME_FIX, StoppedError
 
 
 @contextmanager
@@ -27,7 +27,7 @@ def stop_requests(on_request: Callable[[int], None] | None = None) -> Iterator[l
 
     def handle(number: int, _frame: object) -> None:
         if received and number == signal.SIGINT:
-            raise StoppedError("Stopped at once.", "--resume goes on from the last checkpoint.", number)
+            raise StoppedError("Stopped at once.", RESUME_FIX, number)
         received.append(number)
         if on_request:
             on_request(number)

@@ -16,7 +16,7 @@ import psutil
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std, start_processes
 
-from snugtune.spec.errors import SnugtuneError, StoppedError
+from snugtune.spec.errors import RESUME_FIX, SnugtuneError, StoppedError
 from snugtune.trainer.progress import Emit
 from snugtune.trainer.ranks.meeting import LONGEST_WAIT, Meeting
 from snugtune.trainer.signals import handlers_restored, stop_requests
@@ -99,7 +99,7 @@ def _ask_to_stop(ranks: list[Popen[bytes]]) -> None:
 
 
 def _failure(meeting: Meeting, codes: list[int | None], logs: list[str], signals: list[int]) -> SnugtuneError:
-    error, fix = meeting.error(), "--resume goes on from the last checkpoint."
+    error, fix = meeting.error(), RESUME_FIX
     if signals:
         told = error if isinstance(error, StoppedError) else SnugtuneError("Stopped.", fix)
         return StoppedError(told.message, told.fix, signals[0])

@@ -15,7 +15,7 @@ from snugtune.models.hub import quiet_libraries
 from snugtune.models.source import ModelSource
 from snugtune.ops.device import Device
 from snugtune.planner.workload import Workload
-from snugtune.spec.errors import InputError, SnugtuneError
+from snugtune.spec.errors import RESUME_FIX, InputError, SnugtuneError
 from snugtune.spec.results import Event, TrainResult
 from snugtune.spec.torchrun import Place, torchrun_place
 from snugtune.step.engines.group import Group
@@ -84,9 +84,7 @@ def _errors_shared(meeting: Meeting, place: Place) -> Iterator[None]:
         yield
     except Exception as error:
         cause = "".join(traceback.format_exception(error, limit=-2)).strip()
-        failure = SnugtuneError(
-            f"Rank {place.rank} failed: {cause}", "--resume goes on from the last checkpoint."
-        )
+        failure = SnugtuneError(f"Rank {place.rank} failed: {cause}", RESUME_FIX)
         failure = error if isinstance(error, SnugtuneError) else failure
         # The store goes with the first machine.
         with suppress(RuntimeError):

@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from snugtune.spec.errors import SnugtuneError
+from snugtune.spec.errors import RESUME_FIX, SnugtuneError
 from snugtune.step.engines.group import Group
 from snugtune.trainer.ranks.meeting import Meeting
 
 # Waits are counted in beats, not by the clock, so that a machine that sleeps raises no alarm.
 _BEAT_SECONDS, _SILENT_BEATS = 1.0, 30
-_FIX = "--resume goes on from the last checkpoint."
 
 
 @contextmanager
@@ -71,10 +70,10 @@ def _watch(meeting: Meeting, group: Group, is_over: threading.Event) -> None:
             meeting.store.set(keys[group.rank], f"{beats} {group.pulse} {place}")
             reports = [report.decode() for report in meeting.store.multi_get(keys)]
             if fault := vigil.hear(reports, group.patience):
-                meeting.leave_error(SnugtuneError(fault, _FIX))
+                meeting.leave_error(SnugtuneError(fault, RESUME_FIX))
         except RuntimeError:
             fault = "The run's first machine is gone."
         if fault:
             # The main thread waits in an exchange that nothing can interrupt.
-            print(f"error: {fault}\n{_FIX}", file=sys.stderr, flush=True)
+            print(f"error: {fault}\n{RESUME_FIX}", file=sys.stderr, flush=True)
             os._exit(1)
