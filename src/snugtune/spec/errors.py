@@ -54,7 +54,10 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         package = module.partition(".")[0]
+        is_absent = isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] == package
+        state = "is not installed" if is_absent else f"cannot be imported ({error})"
+        # The command ends the line, so that it can be pasted.
         raise InputError(
-            f"{purpose} needs the {package} package, which is not installed.",
-            f'Run: pip install {package}   (or, in a checkout of snugtune: pip install ".[{extra}]")',
+            f"{purpose} needs the {package} package, which {state}.",
+            f'It comes with pip install ".[{extra}]" in a clone of snugtune. Or run: pip install {package}',
         ) from error
