@@ -11,7 +11,7 @@ from tiny import assert_same, loss_and_gradients, make_corpus, make_step
 from snugtune.models.families.registry import why_no_fast_path
 from snugtune.spec.errors import InputError, SnugtuneError
 from snugtune.spec.setup import Setup
-from snugtune.use.evaluate import check_fast_path
+from snugtune.use.checking import check_fast_path
 
 CORPUS = make_corpus([(9, 4), (3, 17)], True)
 

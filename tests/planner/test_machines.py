@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import snugtune
+from snugtune.monitor.system import operating_system
 from snugtune.planner import host
 from snugtune.planner.allocator import MIB, reserved_bytes
 from snugtune.planner.catalogue import find_gpu
@@ -123,7 +124,7 @@ def test_container_limits(tmp_path, monkeypatch, files):
 @pytest.mark.skipif(sys.platform != "linux", reason="WSL is Linux")
 def test_wsl_is_told_by_its_kernel(monkeypatch):
     monkeypatch.setattr(platform, "release", lambda: "5.15.153.1-microsoft-standard-WSL2")
-    assert host.operating_system() == "wsl"
+    assert operating_system() == "wsl"
 
 
 def test_snugtune_imports_no_posix_module_of_its_own_accord():

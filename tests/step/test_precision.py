@@ -12,7 +12,7 @@ from snugtune.models.stock import own_loss
 from snugtune.ops.device import Device
 from snugtune.spec.errors import InputError
 from snugtune.spec.setup import Setup
-from snugtune.use.evaluate import held_out_loss
+from snugtune.use.losses import example_losses
 
 SHAPES = [(9, 4), (3, 17), (14, 2)]
 FP16 = Setup(dtype="fp16", storage="fp16")
@@ -54,7 +54,8 @@ def test_flan_t5_base_in_fp16_is_within_2_percent_of_fp32():
     corpus = make_corpus([(len(prompt), len(answer))], True)
     corpus.tokens[:] = prompt + answer
     half, exact = (
-        held_out_loss(make_step("google/flan-t5-base", setup).network, corpus) for setup in (FP16, Setup())
+        example_losses(make_step("google/flan-t5-base", setup).network.eval(), corpus).sum()
+        for setup in (FP16, Setup())
     )
     assert half == pytest.approx(exact, rel=0.02)
 

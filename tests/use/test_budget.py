@@ -25,13 +25,14 @@ NOTHING = np.zeros((0, 3), np.int64)
 WITHIN_BUDGETS = """
 import json, sys
 import snugtune
+from snugtune.monitor import system
 from snugtune.planner import host
 first_run, calls = json.load(sys.stdin)
 snugtune.evaluate(first_run)
 libraries, results = host.resident_bytes(), {}
 for name, (function, room, arguments, options) in calls.items():
     result = getattr(snugtune, function)(*arguments, memory=f"{libraries + room}B", **options)
-    results[name] = result.model_dump(mode="json") | {"used": host.peak_resident_bytes() - libraries}
+    results[name] = result.model_dump(mode="json") | {"used": system.peak_resident_bytes() - libraries}
 print(json.dumps(results))
 """
 

@@ -10,7 +10,7 @@ import torch
 import yaml
 
 import snugtune
-from snugtune.api import evaluation
+from snugtune.inference import after_training
 
 
 def write_rows(path, rows):
@@ -98,8 +98,8 @@ def test_a_chat_is_asked_its_last_turn_and_documents_are_only_scored(trained, tm
 def test_with_no_time_to_spare_a_split_is_only_scored_but_named_rows_are_all_answered(
     tiny_model, pairs_file, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(evaluation, "_LEAST_SECONDS", 0)
-    monkeypatch.setattr(evaluation, "_TIME_SHARE", 0)
+    monkeypatch.setattr(after_training, "_LEAST_SECONDS", 0)
+    monkeypatch.setattr(after_training, "_TIME_SHARE", 0)
     split = snugtune.train(tiny_model("llama"), pairs_file, max_steps=1, out=tmp_path / "split")
     assert split.eval.answered == 0 and "some-rows-answered" in [each.code for each in split.findings]
     named = snugtune.train(

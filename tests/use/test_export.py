@@ -14,9 +14,10 @@ import transformers
 from tiny import auto_class, make_step, open_job
 
 import snugtune
-from snugtune.api import exporting
+from snugtune.api import exporting as export_api
 from snugtune.data.prepare import prepare
 from snugtune.models.saving import save_model
+from snugtune.use import exporting
 
 # In a process where importing snugtune or PEFT fails.
 STOCK_ANSWERS = """
@@ -180,8 +181,10 @@ def test_too_little_disk_is_found_first_and_a_disk_that_fills_leaves_nothing(
 
 
 def test_an_export_that_differs_from_its_run_is_removed(trained, tmp_path, monkeypatch):
-    merged_tensors = exporting.merged_tensors
-    monkeypatch.setattr(exporting, "merged_tensors", lambda base, _, *rest: merged_tensors(base, None, *rest))
+    merged_tensors = export_api.merged_tensors
+    monkeypatch.setattr(
+        export_api, "merged_tensors", lambda base, _, *rest: merged_tensors(base, None, *rest)
+    )
     with pytest.raises(snugtune.SnugtuneError, match="differ from the run's"):
         snugtune.export(trained("llama").out, tmp_path / "merged")
     assert not list(tmp_path.iterdir())

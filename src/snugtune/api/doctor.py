@@ -1,12 +1,12 @@
 """Diagnosing someone else's script."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 from snugtune.doctor import diagnosis
 from snugtune.spec.diagnosis import Diagnosis
 from snugtune.spec.errors import InputError, did_you_mean
+from snugtune.spec.options import Name
 from snugtune.spec.request import Request
 
 _OF_THE_JOB = ("model", "tokenizer", "data", "prompt", "response", "max_length", "max_target_length")
@@ -15,10 +15,10 @@ _MOST = {"examples": 10**12, "processes": 4096, "max_length": 2**20, "max_target
 
 
 def diagnose(
-    *files: str | os.PathLike[str],
+    *files: Name,
     examples: int | None = None,
     processes: int | None = None,
-    emit: str | os.PathLike[str] | None = None,
+    emit: Name | None = None,
     **options: Any,
 ) -> Diagnosis:
     """Findings for a training script, notebook, launch command, config or error log, which is never run.

@@ -8,20 +8,19 @@ from typing import Any, Self
 
 import numpy as np
 
-from snugtune.api.inputs import Name
-from snugtune.api.loaded import Usable, free_memory, venue_of
 from snugtune.data.packing import Ints
 from snugtune.data.prompting import filled_prompt
 from snugtune.data.reading.limits import BadRow
 from snugtune.data.reading.tally import check_text
 from snugtune.data.records import Message
+from snugtune.inference.loaded import Usable, free_memory, venue_of
 from snugtune.models.hub import quiet_libraries
 from snugtune.planner import heap
 from snugtune.planner.footprint import Demand
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 from snugtune.spec.machine import Machine
-from snugtune.spec.options import Options
+from snugtune.spec.options import Name, Options
 from snugtune.spec.using import Decoding, Generation
 from snugtune.use.generate import Generator, room_to_answer
 from snugtune.use.saved import Saved

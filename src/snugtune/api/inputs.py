@@ -15,8 +15,6 @@ from snugtune.planner.defaults import with_model_defaults
 from snugtune.spec.job import Job
 from snugtune.spec.results import Event
 
-Name = str | os.PathLike[str]
-
 
 def open_model(job: Job) -> tuple[Job, ModelSource]:
     job = from_earlier_run(job)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from snugtune.api.continuing import from_earlier_run
-from snugtune.api.inputs import Name, open_model, rows_as_files
+from snugtune.api.inputs import open_model, rows_as_files
 from snugtune.data.prepare import prepare
 from snugtune.data.tokens.limits import check_limits
 from snugtune.models.hub import quiet_libraries
@@ -17,6 +17,7 @@ from snugtune.spec.data_report import DataReport
 from snugtune.spec.errors import InputError
 from snugtune.spec.hardware import Gpu, Hardware
 from snugtune.spec.machine import Machine
+from snugtune.spec.options import Name
 from snugtune.spec.plan import Plan
 from snugtune.spec.request import Request
 

@@ -3,12 +3,13 @@
 import json
 import shutil
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from snugtune.api.evaluation import evaluate_after_training
-from snugtune.api.inputs import Name, open_model, rows_as_files
+from snugtune.api.inputs import open_model, rows_as_files
 from snugtune.data.prepare import Prepared, prepare
+from snugtune.inference.after_training import evaluate_after_training
 from snugtune.models.hub import quiet_libraries
 from snugtune.planner.explain import why_nothing_fits
 from snugtune.planner.planning import learning_alike, make_plan, plan_blind
@@ -17,8 +18,9 @@ from snugtune.planner.problem import Problem
 from snugtune.planner.recorder import forget_operations
 from snugtune.planner.stating import state_problems
 from snugtune.spec.errors import DoesNotFitError, InputError
+from snugtune.spec.options import Name
 from snugtune.spec.plan import Plan
-from snugtune.spec.request import Request, job_file_text
+from snugtune.spec.request import Request
 from snugtune.spec.results import Event, TrainResult
 from snugtune.spec.setup import Setup
 from snugtune.spec.torchrun import torchrun_place
@@ -91,7 +93,7 @@ def _train_in(
         kept = {key: folder.path.absolute() / "given-data" / path.name for key, path in given_files.items()}
         resolved = problem.job.model_copy(update={key: str(path) for key, path in kept.items()})
         files = {
-            "job.yaml": job_file_text(resolved, request.machine, request.saving, plan.setup),
+            "job.yaml": replace(request, job=resolved).text(plan.setup),
             "plan.json": plan.model_dump_json(indent=2),
         }
         if plan.setup.engine == "deepspeed":

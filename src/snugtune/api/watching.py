@@ -7,10 +7,9 @@ from typing import IO, Any
 
 from snugtune.monitor.watching import watch_command
 from snugtune.spec.errors import InputError
+from snugtune.spec.options import Name
 from snugtune.spec.readings import WatchResult
 from snugtune.spec.results import Event, ReportResult
-
-Name = str | os.PathLike[str]
 
 
 def watch(

@@ -18,24 +18,23 @@ from snugtune.data.tokenizer import (
     load_tokenizer,
 )
 from snugtune.data.tokens import showing, split, stopping
-from snugtune.data.tokens.chat_format import ChatFormat, TemplateRefusal
+from snugtune.data.tokens.chat_format import ChatFormat
 from snugtune.data.tokens.encoder import Encoder
 from snugtune.data.tokens.fitting import Fitted, fit
 from snugtune.data.tokens.limits import check_limits, choose_limits
 from snugtune.data.tokens.repair import added_ids
 from snugtune.data.tokens.store import Kind, Store
+from snugtune.data.tokens.template_traits import TemplateRefusal
 from snugtune.data.tokens.tokenizing import Part, repair_if_lossy, tokenize
 from snugtune.spec.data_report import DataReport
 from snugtune.spec.errors import InputError
-from snugtune.spec.findings import Finding
+from snugtune.spec.findings import Finding, gravest_first
 from snugtune.spec.job import Job
 from snugtune.spec.model_facts import ModelFacts
 from snugtune.spec.using import PromptForm
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-_SEVERITY_ORDER = {"error": 0, "warning": 1, "note": 2}
 
 
 @dataclass(frozen=True)
@@ -120,7 +119,7 @@ def prepare(job: Job, model: ModelFacts, *, show: int = 0) -> Prepared:
         trained_tokens=int(whole.trained_counts.sum(dtype=np.int64)),
         max_length=limits.max_length,
         max_target_length=limits.max_target_length,
-        findings=tuple(sorted(findings, key=lambda finding: _SEVERITY_ORDER[finding.severity])),
+        findings=tuple(sorted(findings, key=gravest_first)),
         shown=tuple(showing.shown_example(encoder, whole, index) for index in range(min(show, len(whole)))),
         histogram=showing.histogram(data.table["length"]),
     )

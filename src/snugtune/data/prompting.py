@@ -14,9 +14,10 @@ from snugtune.data.reading.names import MISSING
 from snugtune.data.reading.template import Field, Template
 from snugtune.data.records import Message
 from snugtune.data.tokens import turns
-from snugtune.data.tokens.chat_format import ChatFormat, TemplateRefusal
+from snugtune.data.tokens.chat_format import ChatFormat
 from snugtune.data.tokens.encoder import Encoder
 from snugtune.data.tokens.source_format import SourceFormat, framed
+from snugtune.data.tokens.template_traits import TemplateRefusal
 from snugtune.spec.errors import InputError
 from snugtune.spec.using import PromptForm
 

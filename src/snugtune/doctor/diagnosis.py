@@ -17,6 +17,7 @@ from snugtune.doctor.script import Script, finding
 from snugtune.planner.catalogue import find_gpu
 from snugtune.spec.diagnosis import Diagnosis, ScriptFinding
 from snugtune.spec.errors import InputError
+from snugtune.spec.findings import gravest_first
 from snugtune.spec.job import Job
 from snugtune.spec.machine import Machine
 
@@ -24,7 +25,6 @@ _RULES = [
     rule for group in (precision, adapters, tokens, devices, evaluation, reading) for rule in group.RULES
 ]
 _ASSUMED_CARD = "A100-40GB"
-_SEVERITIES = ("error", "warning", "note")
 
 
 @dataclass(frozen=True)
@@ -218,4 +218,4 @@ def _ordered(findings: list[ScriptFinding]) -> tuple[ScriptFinding, ...]:
         for each in dict.fromkeys(findings)
         if each.severity != "note" or (each.code, each.file, each.line) not in grave
     ]
-    return tuple(sorted(kept, key=lambda each: (_SEVERITIES.index(each.severity), -each.cost)))
+    return tuple(sorted(kept, key=lambda each: (gravest_first(each), -each.cost)))

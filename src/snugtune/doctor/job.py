@@ -1,17 +1,14 @@
 """The same job for snugtune: what the script learns, without how it runs."""
 
 import math
-import os
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from snugtune.doctor.case import Case
 from snugtune.doctor.targets import reach
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
-from snugtune.spec.request import FORMAT_VERSION
+from snugtune.spec.job_file import job_file_text
 
 _HEADER = (
     "# The script's job, from `snugtune doctor`. Precision, quantization, the optimizer, checkpointing and\n"
@@ -73,12 +70,7 @@ def check_is_new(path: Path) -> None:
 
 
 def emit(job: Job, path: Path) -> None:
-    settings = job.model_dump(mode="json", exclude_unset=True)
-    for key in ("model", "data", "tokenizer"):
-        # A job file is read from wherever it is used.
-        if key in settings and os.path.exists(settings[key]):  # noqa: PTH110
-            settings[key] = str(Path(settings[key]).resolve())
-    text = yaml.safe_dump({"format_version": FORMAT_VERSION, **settings}, sort_keys=False, allow_unicode=True)
+    text = job_file_text(job.model_dump(mode="json", exclude_unset=True))
     try:
         with path.open("x", encoding="utf-8") as file:
             file.write(_HEADER + text + ("" if job.data else _NO_DATA))

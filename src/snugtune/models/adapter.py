@@ -12,7 +12,7 @@ from torch import Tensor
 from snugtune.models.checkpoint import Checkpoint
 from snugtune.models.hub import fetch
 from snugtune.models.network import Network
-from snugtune.models.targets import linear_layers, matches
+from snugtune.models.targets import head_name, linear_layers, matches
 from snugtune.models.weights import Weights, pieces
 from snugtune.ops.device import TORCH_DTYPES
 from snugtune.spec.errors import InputError
@@ -80,11 +80,8 @@ class SavedAdapter:
                 f"{name}.lora_B.weight": (outputs, self.rank),
             }
         found = {key.removeprefix(KEY_PREFIX): entry.shape for key, entry in self.checkpoint.entries.items()}
-        head = model.get_output_embeddings()
-        head_name = next(name for name, module in model.named_modules() if module is head)
-        expected |= {
-            name: tuple(each.shape) for name, each in head.named_parameters(head_name) if name in found
-        }
+        head = model.get_output_embeddings().named_parameters(head_name(model))
+        expected |= {name: tuple(each.shape) for name, each in head if name in found}
         if not found or not adapted:
             raise _damaged(self.folder, "it adapts no layer of the model" if found else "it holds no tensors")
         for name in expected | found:

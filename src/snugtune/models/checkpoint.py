@@ -10,7 +10,7 @@ from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from snugtune.models.hub import fetch
+from snugtune.models.hub import DOWNLOAD_AGAIN, fetch
 from snugtune.models.old_pickle import places_in
 from snugtune.spec.errors import InputError
 
@@ -25,7 +25,6 @@ _DTYPES = {
     "U8": torch.uint8,
 }
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_DOWNLOAD_AGAIN = "Download or save the model again."
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,7 @@ class Checkpoint:
             for piece in target.view(-1).split(piece_size):
                 landing = piece if buffer is None else buffer[: len(piece)]
                 if file.readinto(landing.view(torch.uint8).numpy().data) != landing.nbytes:
-                    raise InputError(f"{entry.file} ends in the middle of {entry.name}.", _DOWNLOAD_AGAIN)
+                    raise InputError(f"{entry.file} ends in the middle of {entry.name}.", DOWNLOAD_AGAIN)
                 if landing is not piece:
                     piece.copy_(landing)
 
@@ -135,14 +134,14 @@ def _shard_names(index: Path) -> list[str]:
     try:
         return sorted({Path(name).name for name in json.loads(index.read_bytes())["weight_map"].values()})
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{index} does not list the model's files.", _DOWNLOAD_AGAIN) from error
+        raise InputError(f"{index} does not list the model's files.", DOWNLOAD_AGAIN) from error
 
 
 def _shard(model: str, name: str) -> Path:
     if path := fetch(model, name):
         return path
     raise InputError(
-        f"The model {model} lacks its file {name}, or it could not be downloaded.", _DOWNLOAD_AGAIN
+        f"The model {model} lacks its file {name}, or it could not be downloaded.", DOWNLOAD_AGAIN
     )
 
 
@@ -153,7 +152,7 @@ def _list_safetensors(file: Path) -> dict[str, Entry]:
             header_size = int.from_bytes(stream.read(8), "little")
             header = json.loads(stream.read(header_size))
     except (SafetensorError, OSError) as error:
-        raise InputError(f"{file} is damaged or incomplete: {error}", _DOWNLOAD_AGAIN) from error
+        raise InputError(f"{file} is damaged or incomplete: {error}", DOWNLOAD_AGAIN) from error
     return {
         name: Entry(
             file,

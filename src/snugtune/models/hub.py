@@ -12,6 +12,7 @@ from huggingface_hub import errors
 
 from snugtune.spec.errors import InputError
 
+DOWNLOAD_AGAIN = "Download or save the model again."
 _NETWORK_ERRORS = ("Connect", "Timeout", "OfflineMode", "LocalEntryNotFound", "Proxy", "Network")
 
 

@@ -1,5 +1,6 @@
 """A model's tensors with an adapter folded in, each made a piece at a time while it is being written."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from snugtune.models.adapter import SavedAdapter
 from snugtune.models.checkpoint import Checkpoint, Entry
 from snugtune.models.families.registry import FAMILIES
+from snugtune.models.hub import DOWNLOAD_AGAIN
 from snugtune.models.targets import linear_layers, quantizable_layers, transformer_layers
 from snugtune.models.weights import Weights, pieces
 from snugtune.spec.errors import InputError
@@ -27,6 +29,10 @@ class Merged:
     # Two matrices whose product is added.
     change: Callable[[], tuple[Tensor, Tensor]] | None = None
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
     def pieces(self) -> Iterator[Tensor]:
         left, right = self.change() if self.change else (None, None)
         for span, piece in self.read():
@@ -34,7 +40,7 @@ class Merged:
                 piece = torch.addmm(piece.float(), left[span], right)
             cast = piece.to(self.dtype).contiguous()
             if not cast.isfinite().all():
-                fix = "Add: --dtype fp32" if piece.isfinite().all() else "Download or save the model again."
+                fix = "Add: --dtype fp32" if piece.isfinite().all() else DOWNLOAD_AGAIN
                 raise InputError(f"{self.name} holds numbers that are not finite in {self.dtype}.", fix)
             yield cast
 

@@ -20,7 +20,7 @@ from snugtune.models.checkpoint import Checkpoint
 from snugtune.models.families.t5 import decoder_start_id
 from snugtune.models.network import Network
 from snugtune.models.source import ModelSource
-from snugtune.models.targets import lora_settings
+from snugtune.models.targets import head_name, lora_settings
 from snugtune.models.weights import fingerprint
 from snugtune.spec.errors import InputError, SnugtuneError
 from snugtune.spec.using import USAGE_FILE, Usage
@@ -77,15 +77,14 @@ class _Saved:
 def save_model(network: Network, source: ModelSource, data: Prepared, folder: Path, whole: Whole) -> None:
     """The weights, the tokenizer, and how to prompt and stop the model."""
     model, job, new_rows = network.model, network.kit.job, network.kit.new_rows
-    head = model.get_output_embeddings()
-    head_name = next(name for name, module in model.named_modules() if module is head)
+    head, head_key = model.get_output_embeddings(), head_name(model)
     tensors: dict[str, _Saved] = {}
     if new_rows is not None:
-        tensors[f"{head_name}.weight"] = _Saved(
+        tensors[f"{head_key}.weight"] = _Saved(
             head.weight, whole, (new_rows.ids_N, whole(new_rows.change_ND).float() * new_rows.gain)
         )
         if getattr(head, "bias", None) is not None:
-            tensors[f"{head_name}.bias"] = _Saved(head.bias, whole)
+            tensors[f"{head_key}.bias"] = _Saved(head.bias, whole)
 
     config = copy.deepcopy(source.config)
     if job.method == "lora":
@@ -102,7 +101,7 @@ def save_model(network: Network, source: ModelSource, data: Prepared, folder: Pa
             "inference_mode": True,
             "bias": "none",
         }
-        settings |= lora_settings(model, job) | {"modules_to_save": [head_name] if new_rows else None}
+        settings |= lora_settings(model, job) | {"modules_to_save": [head_key] if new_rows else None}
         (folder / CONFIG_FILE).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
         _check_adapter(folder, source)
         if job.rope_scaling not in (None, 1):
@@ -114,7 +113,7 @@ def save_model(network: Network, source: ModelSource, data: Prepared, folder: Pa
         tensors = {name: _Saved(state[name], whole) for name in reversed(first_names.values())} | tensors
         write_safetensors(tensors, folder / "model.safetensors")
         config.dtype, config.architectures = head.weight.dtype, [type(model).__name__]
-        if f"{head_name}.weight" in tensors and not source.is_seq2seq:
+        if f"{head_key}.weight" in tensors and not source.is_seq2seq:
             config.tie_word_embeddings = False
         config.save_pretrained(folder)
     data.tokenizer.save_pretrained(folder)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from snugtune.models.hub import fetch
+from snugtune.models.hub import DOWNLOAD_AGAIN, fetch
 from snugtune.models.targets import transformer_layers
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
@@ -149,9 +149,9 @@ def _read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"{path} cannot be read: {error}", "Download or save the model again.") from error
+        raise InputError(f"{path} cannot be read: {error}", DOWNLOAD_AGAIN) from error
     if not isinstance(content, dict):
-        raise InputError(f"{path} does not hold a JSON object.", "Download or save the model again.")
+        raise InputError(f"{path} does not hold a JSON object.", DOWNLOAD_AGAIN)
     return content
 
 

@@ -20,6 +20,11 @@ def linear_layers(model: Any) -> dict[str, Any]:
     }
 
 
+def head_name(model: Any) -> str:
+    head = model.get_output_embeddings()
+    return next(name for name, module in model.named_modules() if module is head)
+
+
 def quantizable_layers(model: Any) -> dict[str, Any]:
     """transformers never quantizes those that overflow fp16, such as T5's `wo`."""
     wide = tuple(model._keep_in_fp32_modules or ())

@@ -9,6 +9,7 @@ from torch import Tensor
 from snugtune.models.checkpoint import READ_PIECE_BYTES, Checkpoint, Entry
 from snugtune.models.loading import Loader
 from snugtune.models.source import ModelSource
+from snugtune.models.targets import head_name
 from snugtune.ops.device import Device
 from snugtune.spec.setup import Quantize, Setup
 
@@ -20,8 +21,7 @@ class Weights:
         self.source, self.checkpoint, self.skeleton = source, Checkpoint(source.name), source.skeleton()
         self.loader = Loader(source, Setup(quantize=quantize), Device("cpu"), self.checkpoint)
         self.loader.settle_head(self.skeleton)
-        head = self.skeleton.get_output_embeddings()
-        self.head_name = next(name for name, module in self.skeleton.named_modules() if module is head)
+        self.head_name = head_name(self.skeleton)
 
 
 def pieces(checkpoint: Checkpoint, entry: Entry) -> Iterator[tuple[slice, Tensor]]:

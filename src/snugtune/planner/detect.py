@@ -2,9 +2,11 @@
 
 import os
 import shutil
+from typing import TYPE_CHECKING
 
 import torch
 
+from snugtune.monitor.system import operating_system
 from snugtune.planner import host
 from snugtune.planner.allocator import CUDA_CONTEXT_AT_START
 from snugtune.planner.catalogue import within_limits
@@ -12,6 +14,9 @@ from snugtune.spec.findings import Finding
 from snugtune.spec.hardware import Hardware
 from snugtune.spec.machine import Machine
 from snugtune.spec.units import format_size
+
+if TYPE_CHECKING:
+    from snugtune.monitor.gpus import Card
 
 _INSTALL = "pip install --force-reinstall {} --index-url https://download.pytorch.org/whl/{}"
 # Calibrating a card takes about this much of it.
@@ -27,7 +32,7 @@ def detect(machine: Machine) -> Hardware:
         memory_bytes=ram,
         ram_bytes=ram,
         cores=host.usable_cores(),
-        os=machine.os or host.operating_system(),
+        os=machine.os or operating_system(),
     )
     free = {f"cpu:{index}": ram for index in range(max(1, len(machine.memory_bytes)))}
     if torch.cuda.is_available():
@@ -39,7 +44,10 @@ def detect(machine: Machine) -> Hardware:
     elif shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
         cause = "has no CUDA" if torch.version.cuda is None else f"needs one for CUDA {torch.version.cuda}"
         message = f"An NVIDIA driver is installed, but this build of torch {cause}, so the CPU is used."
-        found = _noting(cpu, "torch-lacks-cuda", message, f"Run: {_INSTALL.format('torch', 'cu126')}")
+        newest = max((card.capability for card in _cards() if card.capability), default=(8, 0))
+        # cu126 asks the least of the driver, and has no code for Blackwell.
+        command = _install_command(newest, "cu130" if newest >= (10, 0) else "cu126")
+        found = _noting(cpu, "torch-lacks-cuda", message, f"Run: {command}")
     else:
         found = cpu
     limited = within_limits(found, free, machine)
@@ -62,20 +70,28 @@ def has_code_for(capability: tuple[int, int], built_for: list[str]) -> bool:
     return False
 
 
+def has_flash_kernel(hardware: Hardware) -> bool:
+    """Whether torch was built with it, which its Windows builds have long not been."""
+    if hardware.device is None:
+        return hardware.os != "windows"
+    return torch.backends.cuda.is_flash_attention_available()
+
+
 def _cuda(cpu: Hardware) -> tuple[Hardware, dict[str, int]]:
     """With each usable card's free memory."""
+    # Until then torch counts the driver's cards, which under MIG are more than CUDA gives a process.
+    torch.cuda.init()
     indices = range(torch.cuda.device_count())
     usable = [
         i for i in indices if has_code_for(torch.cuda.get_device_capability(i), torch.cuda.get_arch_list())
     ]
     if not usable:
-        is_old = torch.cuda.get_device_capability(0) < (7, 5)
-        command = _INSTALL.format('"torch<2.15"', "cu126") if is_old else _INSTALL.format("torch", "cu130")
+        command = _install_command(torch.cuda.get_device_capability(0), "cu130")
         message = (
             f"This build of torch has no code for the {torch.cuda.get_device_name(0)}, so the CPU is used."
         )
         return _noting(cpu, "torch-lacks-card", message, f"Run: {command}"), {}
-    free = {index: size for index in usable if (size := _free_bytes(index)) > _LEAST_USEFUL_BYTES}
+    free = {index: size for index in usable if (size := _free_bytes(index, cpu)) > _LEAST_USEFUL_BYTES}
     if not (usable := list(free)):
         message = "Every GPU is full or locked by another program, so the CPU is used."
         return _noting(cpu, "gpu-busy", message, "`nvidia-smi` lists the programs that hold them."), {}
@@ -105,12 +121,29 @@ def _generation(capability: tuple[int, int]) -> int:
     return min(capability[0], 8)
 
 
-def _free_bytes(index: int) -> int:
+def _install_command(capability: tuple[int, int], build: str) -> str:
+    return _INSTALL.format(*(('"torch<2.15"', "cu126") if capability < (7, 5) else ("torch", build)))
+
+
+def _free_bytes(index: int, cpu: Hardware) -> int:
     try:
-        return torch.cuda.mem_get_info(index)[0] + torch.cuda.memory_reserved(index)
+        free = torch.cuda.mem_get_info(index)[0]
     except RuntimeError:
         # Asking needs a context, which a full or exclusive card refuses.
         return 0
+    if cpu.os in ("windows", "wsl"):
+        # There CUDA may count as free what Windows could page out of other programs.
+        uuid = f"GPU-{torch.cuda.get_device_properties(index).uuid}"
+        told = [card.free_bytes for card in _cards() if card.uuid == uuid and card.free_bytes is not None]
+        free = min([free, *told])
+    return free + torch.cuda.memory_reserved(index)
+
+
+def _cards() -> list["Card"]:
+    # Imported late, since most runs on a CPU never need NVML.
+    from snugtune.monitor.gpus import installed_cards
+
+    return installed_cards()
 
 
 def _mps(cpu: Hardware) -> Hardware:

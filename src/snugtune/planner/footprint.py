@@ -1,11 +1,9 @@
 """What a network holds while it scores or generates: traced on the fast path, and modelled on the stock path."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from snugtune.data.packing import Batch, Ints, pack
 from snugtune.models.assemble import assemble
@@ -17,7 +15,7 @@ from snugtune.ops.device import Device
 from snugtune.ops.linear import Linear
 from snugtune.planner.placement import LayerBytes, Needs
 from snugtune.planner.recorder import Recorder
-from snugtune.planner.sizes import key_and_value_width
+from snugtune.planner.sizes import bytes_of, key_and_value_width
 from snugtune.spec.job import Job
 from snugtune.spec.setup import DTYPE_BYTES, Setup
 from snugtune.use.generate import Batching
@@ -62,19 +60,19 @@ class Footprint:
         self.largest_numbers = max(
             (each.weight.numel() for each in linear_layers(skeleton).values()), default=0
         )
-        self.weight_bytes = _bytes(
+        self.weight_bytes = bytes_of(
             [*{*network.parameters(), *model.parameters()}, *network.weights_on_device]
         )
         self._layers = []
         for layer in transformer_layers(model).values() if setup.path == "fast" else ():
             linears = [each for each in layer.modules() if isinstance(each, Linear)]
             plain = [each.weight for each in linears if each.weight is not None]
-            packed = _bytes([part for each in linears for part in each.packed or ()])
+            packed = bytes_of([part for each in linears for part in each.packed or ()])
             # From disk, a weight comes as it was saved.
             width = max(DTYPE_BYTES[source.saved_dtype], DTYPE_BYTES[setup.storage])
-            others = _bytes(list(layer.parameters())) - _bytes(plain) - packed
+            others = bytes_of(layer.parameters()) - bytes_of(plain) - packed
             streamed = packed + width * sum(each.numel() for each in plain)
-            self._layers.append(LayerBytes(packed + _bytes(plain), streamed, others))
+            self._layers.append(LayerBytes(packed + bytes_of(plain), streamed, others))
         config = source.config
         self._caching = source.layer_count - (getattr(config, "num_layers", 0) if source.is_seq2seq else 0)
         self._cached_bytes = key_and_value_width(config) * DTYPE_BYTES[setup.dtype]
@@ -146,7 +144,8 @@ def passing_bytes(network: Network, demand: Demand, groups: list[Ints]) -> int:
             rows = len(group) * demand.beams
             decoder = Decoder.of(network, [device] * len(network.layers()), rows, max(2, demand.limit))
             decoder.start([np.zeros(length, np.int64) for length in demand.prompts[group]])
-            decoder.keep([0] * rows) if demand.beams > 1 else None
+            if demand.beams > 1:
+                decoder.keep([0] * rows)
             decoder.advance([0] * rows)
             recorder.claim((each for cache in decoder.caches for each in cache.tensors), "cache")
     counted = [
@@ -154,7 +153,3 @@ def passing_bytes(network: Network, demand: Demand, groups: list[Ints]) -> int:
     ]
     changes = [counted[event] if event >= 0 else -counted[~event] for event in recorder.events]
     return int(np.cumsum(changes).max(initial=0))
-
-
-def _bytes(tensors: Sequence[Tensor]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

@@ -10,8 +10,6 @@ from pathlib import Path
 import psutil
 
 from snugtune.monitor.system import file_field, file_text
-from snugtune.monitor.system import operating_system as operating_system
-from snugtune.monitor.system import peak_resident_bytes as peak_resident_bytes
 
 
 def processor_name() -> str:

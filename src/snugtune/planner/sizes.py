@@ -19,12 +19,12 @@ def sizes_of(step: Step) -> dict[str, int]:
     return {
         "weight numbers": weights,
         "layer numbers": max(map(_numbers, network.layers()), default=0),
-        "layer bytes": max((_bytes(layer.parameters()) for layer in network.layers()), default=0),
-        "layer gradient bytes": max((_bytes(_trained(layer)) for layer in network.layers()), default=0),
+        "layer bytes": max((bytes_of(layer.parameters()) for layer in network.layers()), default=0),
+        "layer gradient bytes": max((bytes_of(_trained(layer)) for layer in network.layers()), default=0),
         # The embedding and the head, mostly.
-        "root bytes": _bytes(outside := [each for each in network.parameters() if each not in in_layers]),
-        "root gradient bytes": _bytes(each for each in outside if each.requires_grad),
-        "gradient bytes": _bytes(step.optimizer.parameters),
+        "root bytes": bytes_of(outside := [each for each in network.parameters() if each not in in_layers]),
+        "root gradient bytes": bytes_of(each for each in outside if each.requires_grad),
+        "gradient bytes": bytes_of(step.optimizer.parameters),
         "trained numbers": trained,
         "saved numbers": head + (trained if network.kit.job.method == "lora" else weights),
         "largest weight numbers": max((each.in_features * each.out_features for each in linears), default=0),
@@ -33,7 +33,7 @@ def sizes_of(step: Step) -> dict[str, int]:
     }
 
 
-def _bytes(tensors: Iterable[torch.Tensor]) -> int:
+def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
     return sum(each.nbytes for each in tensors)
 
 

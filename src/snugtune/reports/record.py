@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from snugtune.reports.log import RunLog
 from snugtune.spec.errors import InputError
-from snugtune.spec.findings import Finding
+from snugtune.spec.findings import Finding, gravest_first
 from snugtune.spec.plan import Plan
 from snugtune.spec.request import Request
 
@@ -57,9 +57,8 @@ class Run:
 
     @property
     def findings(self) -> list[Finding]:
-        """The gravest first."""
         found = dict.fromkeys((*self.log.findings, *(self.summary.findings if self.summary else ())))
-        return sorted(found, key=lambda finding: ("error", "warning", "note").index(finding.severity))
+        return sorted(found, key=gravest_first)
 
 
 def read_run(folder: Path, name: str) -> Run:

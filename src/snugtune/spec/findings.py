@@ -1,6 +1,6 @@
 """Something that the user should know about their data, plan or run."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from snugtune.spec.base import Spec
 
@@ -13,3 +13,8 @@ class Finding(Spec):
     message: str
     fix: str = ""
     line: int | None = None
+
+
+def gravest_first(finding: Finding) -> int:
+    """A key for sorting."""
+    return get_args(Severity).index(finding.severity)

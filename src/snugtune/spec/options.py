@@ -1,21 +1,21 @@
-"""The options of the commands that use a model, sorted into the settings that check them."""
+"""A command's options, sorted into the settings that check them."""
 
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
+from pydantic import ValidationError
+
+from snugtune.spec.base import Spec
 from snugtune.spec.errors import InputError, did_you_mean
-from snugtune.spec.request import SpecType, validated
+
+Name = str | os.PathLike[str]
+SpecType = TypeVar("SpecType", bound=Spec)
 
 
 class Options:
     def __init__(self, command: str, given: dict[str, Any], known: tuple[str, ...]) -> None:
-        """None is an option not given."""
-        self._command = command
-        self.given = {
-            key: os.fspath(value) if isinstance(value, os.PathLike) else value
-            for key, value in given.items()
-            if value is not None
-        }
+        self._command, self.given = command, given_among(given)
         for key in self.given.keys() - known:
             raise InputError(
                 f"There is no such setting: --{key.replace('_', '-')}.",
@@ -25,3 +25,33 @@ class Options:
     def take(self, kind: type[SpecType], **defaults: Any) -> SpecType:
         settings = defaults | {key: value for key, value in self.given.items() if key in kind.model_fields}
         return validated(kind, settings, lambda key: f"--{(key or 'beams').replace('_', '-')}", self._command)
+
+
+def given_among(options: dict[str, Any]) -> dict[str, Any]:
+    """None is an option not given. Paths become text."""
+    return {
+        key: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for key, value in options.items()
+        if value is not None
+    }
+
+
+def validated(
+    kind: type[SpecType], settings: Any, place: Callable[[str], str], command: str = "train"
+) -> SpecType:
+    try:
+        return kind.model_validate(settings)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key, problem = (
+            str(first["loc"][0]) if first["loc"] else "",
+            first["msg"].removeprefix("Value error, "),
+        )
+        if first["type"] == "missing":
+            raise InputError(f"There is no {place(key)}.", f"Add a line that starts with `{key}:`.") from None
+        is_quotable = first["type"] != "value_error" and isinstance(first["input"], str | int | float)
+        given = f", not {str(first['input'])[:60]}" if is_quotable else ""
+        quote = "A template must be in quotes. " if key in ("prompt", "response") else ""
+        raise InputError(
+            f"{place(key)}: {problem}{given}.", f"{quote}`snugtune {command} --help` describes it."
+        ) from None

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import torch
 
+from snugtune.monitor.system import peak_resident_bytes
 from snugtune.planner import heap, host
 from snugtune.planner.allocator import CUDA_CONTEXT
 from snugtune.spec.errors import SnugtuneError
@@ -23,6 +24,8 @@ _GUARDS = ThreadPoolExecutor(thread_name_prefix="snugtune-budget")
 _OUT_OF_MEMORY_WORDS = (
     *("can't allocate memory", "not enough memory", "out of memory", "alloc_failed", "bad_alloc"),
     "cannot allocate memory",
+    # torch asks NVML who holds a full card, to word its error, and a MIG slice refuses to say.
+    "nvml_success == r",
 )
 
 
@@ -80,7 +83,7 @@ class Budget:
         return host.resident_bytes()
 
     def peak_bytes(self) -> int:
-        return host.peak_resident_bytes()
+        return peak_resident_bytes()
 
     def _start(self) -> None:
         heap.release()
@@ -106,23 +109,28 @@ class Budget:
 class CudaBudget(Budget):
     """Capping the allocator turns a silent spill into system RAM, on Windows and WSL, into an error."""
 
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self._card = torch.device(plan.hardware.device or "cuda:0").index
+        # What the allocator does not count. With an engine, that includes NCCL's buffers.
+        self._outside = plan.modelled.get("CUDA context", CUDA_CONTEXT)
+
     def give_back(self) -> None:
         torch.cuda.empty_cache()
 
     def used_bytes(self) -> int:
-        return torch.cuda.memory_reserved(self._plan.hardware.device) + CUDA_CONTEXT
+        return torch.cuda.memory_reserved(self._card) + self._outside
 
     def peak_bytes(self) -> int:
-        return torch.cuda.max_memory_reserved(self._plan.hardware.device) + CUDA_CONTEXT
+        return torch.cuda.max_memory_reserved(self._card) + self._outside
 
     def _start(self) -> None:
-        hardware = self._plan.hardware
-        torch.cuda.set_device(hardware.device)
+        torch.cuda.set_device(self._card)
         torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(hardware.device)
-        total = torch.cuda.mem_get_info(hardware.device)[1]
-        share = min(1.0, (hardware.memory_bytes - CUDA_CONTEXT) / total)
-        torch.cuda.set_per_process_memory_fraction(share, torch.cuda.current_device())
+        torch.cuda.reset_peak_memory_stats(self._card)
+        share = (self._plan.hardware.memory_bytes - self._outside) / torch.cuda.mem_get_info(self._card)[1]
+        self._earlier_share = torch.cuda.get_per_process_memory_fraction(self._card)
+        torch.cuda.set_per_process_memory_fraction(min(1.0, share), self._card)
 
     def _stop(self) -> None:
-        torch.cuda.set_per_process_memory_fraction(1.0, torch.cuda.current_device())
+        torch.cuda.set_per_process_memory_fraction(self._earlier_share, self._card)

@@ -12,10 +12,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from snugtune.spec.disk import flush_to_disk, replace_file
 from snugtune.spec.errors import InputError, SnugtuneError
 from snugtune.spec.findings import Finding
 from snugtune.step.engines.group import Fetch
-from snugtune.trainer.folder import flush_to_disk, replace_file
 from snugtune.trainer.state import RunState
 
 FORMAT_VERSION = 1

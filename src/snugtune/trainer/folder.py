@@ -11,9 +11,9 @@ from pathlib import Path
 
 import filelock
 
+from snugtune.spec.disk import flush_to_disk, missing_folders, nearest_existing, replace_file
 from snugtune.spec.errors import InputError, SnugtuneError
 from snugtune.spec.results import Event
-from snugtune.spec.units import format_size
 
 _OWN_NAMES = (
     *("job.yaml", "plan.json", "events.jsonl", "summary.json", "report.html", "deepspeed.json"),
@@ -39,9 +39,7 @@ class RunFolder:
             raise InputError(
                 f"{self.path} cannot be made: {nearest} is not a writable folder.", "Give another --out."
             )
-        made = list(
-            itertools.takewhile(nearest.__ne__, (self.path.absolute(), *self.path.absolute().parents))
-        )
+        made = missing_folders(self.path)
         # The system lets go of it when its process dies, however that happens.
         lock = filelock.FileLock(self.path / ".snugtune.lock", blocking=False)
         try:
@@ -123,25 +121,6 @@ def new_model_folder(run_folder: Path) -> Iterator[Path]:
             shutil.rmtree(partial, ignore_errors=True)
 
 
-def replace_file(path: Path, text: str) -> None:
-    """Whatever happens, the file is either as it was or whole."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    flush_to_disk(partial)
-    partial.replace(path)
-
-
-def flush_to_disk(path: Path) -> None:
-    is_folder = path.is_dir()
-    # Windows cannot open a folder, and some file systems cannot flush one.
-    with contextlib.suppress(*[OSError] * is_folder):
-        descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
 @contextmanager
 def _writing(path: Path) -> Iterator[None]:
     try:
@@ -149,18 +128,6 @@ def _writing(path: Path) -> Iterator[None]:
     except OSError as error:
         fix = "Check the disk. --resume then goes on from the last checkpoint."
         raise SnugtuneError(f"{path} cannot be written: {error.strerror}.", fix) from error
-
-
-def nearest_existing(path: Path) -> Path:
-    return next(each for each in (path.absolute(), *path.absolute().parents) if os.path.lexists(each))
-
-
-def require_disk(path: Path, needed: int, purpose: str, fix: str) -> None:
-    free = shutil.disk_usage(nearest_existing(path)).free
-    if free < needed:
-        raise InputError(
-            f"{purpose} needs {format_size(needed)} in {path}, where {format_size(free)} is free.", fix
-        )
 
 
 def _default_name(model: str, resume: bool) -> Path:

@@ -12,13 +12,13 @@ from snugtune.models.checkpoint import Checkpoint, is_downloaded
 from snugtune.ops.device import Device
 from snugtune.planner.planning import plan_leaner
 from snugtune.planner.problem import Problem
+from snugtune.spec.disk import require_disk
 from snugtune.spec.findings import Finding
 from snugtune.spec.plan import Plan
 from snugtune.spec.setup import DTYPE_BYTES
 from snugtune.step.engines.group import Group
 from snugtune.trainer.budget import Budget, OutOfMemoryError
 from snugtune.trainer.checkpoints import Checkpoints
-from snugtune.trainer.folder import require_disk
 from snugtune.trainer.progress import Emit
 from snugtune.trainer.state import Order, RunState
 from snugtune.trainer.work import TRAINING, Work

@@ -26,7 +26,7 @@ from snugtune.trainer.loop import UnsoundStepError, train_steps
 from snugtune.trainer.progress import Emit, Progress
 from snugtune.trainer.signals import stop_requests
 from snugtune.trainer.state import Order, RunState
-from snugtune.use.evaluate import check_fast_path
+from snugtune.use.checking import check_fast_path
 
 TRAINING = "Training"
 # Processes that pass no layer for this long, or for ten planned steps, are taken to hang.

@@ -14,8 +14,6 @@ from snugtune.data.tokens.encoder import Encoder, MarkedText
 from snugtune.data.tokens.template_traits import ANSWER, TemplateRefusal, TemplateTraits
 from snugtune.data.tokens.turns import Tools
 
-__all__ = ["ChatFormat", "TemplateRefusal"]
-
 # Takes the code of a finding that applies to the conversation at hand.
 Notice = Callable[[str], object]
 

@@ -11,12 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from snugtune.data.records import Record
-from snugtune.data.tokens.chat_format import ChatFormat, TemplateRefusal
+from snugtune.data.tokens.chat_format import ChatFormat
 from snugtune.data.tokens.encoder import Encoder, MarkedText, Span
 from snugtune.data.tokens.notices import Notices
 from snugtune.data.tokens.source_format import SourceFormat, TextPair, framed
 from snugtune.data.tokens.store import ROW, Kind, Writer
 from snugtune.data.tokens.survey import SENTINEL, LossSurvey
+from snugtune.data.tokens.template_traits import TemplateRefusal
 from snugtune.spec.errors import InputError
 
 # Enough to keep the tokenizer's threads busy, and a few tens of megabytes while it works.

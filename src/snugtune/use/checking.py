@@ -1,38 +1,17 @@
-"""Loss on held-out examples, and the check that the fast path agrees with the model's own forward."""
+"""The check that the fast path agrees with the model's own forward."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
 import torch
 
 from snugtune.data.corpus import Corpus
-from snugtune.data.packing import Batch, pack
+from snugtune.data.packing import Batch
 from snugtune.models.network import Network
 from snugtune.models.stock import own_loss
 from snugtune.spec.errors import SnugtuneError
 
 _CHECKED_TOKENS = 16
-
-
-@contextmanager
-def evaluating(network: Network) -> Iterator[None]:
-    network.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        network.train()
-
-
-def held_out_loss(network: Network, corpus: Corpus) -> float:
-    """For each trained token."""
-    setup = network.kit.setup
-    groups = pack(corpus.sizes, setup.micro_batch_tokens, padded=setup.path == "stock")
-    with evaluating(network):
-        total = sum(network(Batch.of(corpus, indices)).item() for indices in groups)
-    return total / int(corpus.sizes[:, 2].sum())
 
 
 def check_fast_path(network: Network, corpus: Corpus) -> None:
@@ -41,9 +20,11 @@ def check_fast_path(network: Network, corpus: Corpus) -> None:
     source, tokens = ids[:cut][-_CHECKED_TOKENS:], ids[cut:][-_CHECKED_TOKENS:]
     lengths, source_lengths = np.array([len(tokens)]), np.array([len(source)] if cut else [], np.int64)
     batch = Batch(tokens, lengths, np.arange(0 if cut else 1, len(tokens)), source, source_lengths)
-    with evaluating(network):
+    network.eval()
+    with torch.no_grad():
         ours = network(batch).item() / batch.trained_count
         theirs = own_loss(network.model, batch, network.kit.device).item() / batch.trained_count
+    network.train()
     if not math.isfinite(ours):
         raise SnugtuneError(
             f"The model's loss is {ours} in {setup.dtype}, before any training.",

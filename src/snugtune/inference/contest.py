@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from snugtune.api.loaded import Usable, free_memory
 from snugtune.data.held_out import HeldOut, Question
 from snugtune.data.prompting import answer_lengths, answer_limit
 from snugtune.data.tokens.repair import added_ids
+from snugtune.inference.loaded import Usable, free_memory
 from snugtune.planner import heap
 from snugtune.planner.footprint import Demand
 from snugtune.planner.serving import Venue

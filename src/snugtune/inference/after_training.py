@@ -1,0 +1,54 @@
+"""The evaluation that ends a run, inside the memory that its plan promised."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from snugtune.data.held_out import held_out_of
+from snugtune.data.prepare import Prepared
+from snugtune.inference.contest import Contest
+from snugtune.inference.loaded import free_memory, inherited_pins
+from snugtune.planner.serving import Venue
+from snugtune.spec.hardware import Rates
+from snugtune.spec.plan import Plan
+from snugtune.spec.results import Evaluation
+from snugtune.spec.using import Decoding
+from snugtune.trainer.progress import Emit
+from snugtune.use.saved import Saved
+
+# What the answers after training may take: a share of the training, and at least so many seconds.
+_TIME_SHARE, _LEAST_SECONDS = 0.15, 15
+# Evaluation keeps to the run's predicted peak. These multiples of it are tried before weights that training held
+# would be streamed.
+_STRETCHES = (1, 1.05, 1.2, 1000)
+
+
+def evaluate_after_training(
+    folder: Path, data: Prepared, plan: Plan, rates: Rates, emit: Emit
+) -> Evaluation | None:
+    """The network that was trained must have been dropped. The result's `peak_bytes` is part of the run's peak."""
+    if data.held_out is None:
+        return None
+    free_memory()
+    saved = Saved.open(str(folder), needs_run=True).with_tokenizer(data.tokenizer)
+    assert saved.request is not None
+    contest = Contest(saved, held_out_of(saved.request.job, data, saved.source.facts), Decoding(), emit)
+    hardware, is_warm = plan.hardware, plan.setup.engine == "local"
+    whole = Venue((hardware,), rates, inherited_pins(saved), plan.setup.storage, is_warm)
+    may_stream = plan.setup.streamed_layers or plan.setup.shards_weights
+
+    def plan_inside_promise() -> None:
+        for stretch in _STRETCHES:
+            memory = min(hardware.memory_bytes, round(stretch * (plan.peak_bytes or hardware.memory_bytes)))
+            contest.plan(replace(whole, devices=(hardware.model_copy(update={"memory_bytes": memory}),)))
+            if memory == hardware.memory_bytes or (contest.fits and (may_stream or not contest.streams)):
+                return
+
+    contest.choose(None)
+    plan_inside_promise()
+    if contest.shorten(max(_LEAST_SECONDS, _TIME_SHARE * (plan.seconds or 0))):
+        plan_inside_promise()
+    if not contest.fits:
+        # The loss needs less than training did, so it goes ahead whatever the estimate says.
+        contest.choose(0)
+        contest.plan(whole)
+    return contest.run(None)

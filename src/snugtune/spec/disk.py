@@ -1,0 +1,47 @@
+"""Writing files that survive a crash, and looking at a place before writing there."""
+
+import contextlib
+import itertools
+import os
+import shutil
+from pathlib import Path
+
+from snugtune.spec.errors import InputError
+from snugtune.spec.units import format_size
+
+
+def replace_file(path: Path, text: str) -> None:
+    """Whatever happens, the file is either as it was or whole."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    flush_to_disk(partial)
+    partial.replace(path)
+
+
+def flush_to_disk(path: Path) -> None:
+    is_folder = path.is_dir()
+    # Windows cannot open a folder, and some file systems cannot flush one.
+    with contextlib.suppress(*[OSError] * is_folder):
+        descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def missing_folders(path: Path) -> list[Path]:
+    """Those that making it would make, the innermost first."""
+    places = path.absolute(), *path.absolute().parents
+    return list(itertools.takewhile(lambda place: not os.path.lexists(place), places))
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(each for each in (path.absolute(), *path.absolute().parents) if os.path.lexists(each))
+
+
+def require_disk(path: Path, needed: int, purpose: str, fix: str) -> None:
+    free = shutil.disk_usage(nearest_existing(path)).free
+    if free < needed:
+        raise InputError(
+            f"{purpose} needs {format_size(needed)} in {path}, where {format_size(free)} is free.", fix
+        )
