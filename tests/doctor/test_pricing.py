@@ -123,6 +123,20 @@ def test_quadratic_attention_fills_a_card_and_spills_on_windows(write, tiny_mode
     }
 
 
+def test_a_cure_that_needs_a_missing_package_is_left_out(write, tiny_model, no_plan, monkeypatch):
+    def lacking(purpose):
+        raise snugtune.InputError(f"{purpose} needs the bitsandbytes package.")
+
+    monkeypatch.setattr("snugtune.ops.formats.bitsandbytes", lacking)
+    monkeypatch.setattr(
+        "snugtune.doctor.pricing.memory_rules._remedies",
+        lambda _: [("load_in_4bit=True", {"four_bit": True})],
+    )
+    script = write(SCRIPT.format(folder=tiny_model("llama"), loading="", arguments=""))
+    diagnosis = snugtune.diagnose(script, gpu="A100-40GB", memory="100MiB", max_length=16)
+    assert not diagnosis.estimate.fits and "4bit" not in by_code(diagnosis)["out-of-memory"].fix
+
+
 def test_with_no_card_named_a_gpu_script_is_judged_on_an_assumed_one(write, tiny_model, no_plan, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     diagnosis = snugtune.diagnose(write(SCRIPT.format(folder=tiny_model("llama"), loading="", arguments="")))

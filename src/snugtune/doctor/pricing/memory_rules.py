@@ -6,6 +6,7 @@ from typing import Any
 from snugtune.doctor.case import Findings
 from snugtune.doctor.pricing.replay import Replay
 from snugtune.doctor.script import DTYPE_NAMES, finding
+from snugtune.spec.errors import InputError
 from snugtune.spec.findings import Severity
 from snugtune.spec.setup import DTYPE_BYTES
 from snugtune.spec.units import format_size
@@ -73,10 +74,14 @@ def _cure(replay: Replay) -> str:
     """Changes are added, the least harmful first, until the script fits."""
     steps = []
     for words, settings in _remedies(replay):
-        before, replay = replay, replay.changed(**settings)
-        if replay.rough.peak_bytes > 0.98 * before.rough.peak_bytes:
-            replay = before
+        changed = replay.changed(**settings)
+        try:
+            if changed.rough.peak_bytes > 0.98 * replay.rough.peak_bytes:
+                continue
+        except InputError:
+            # Pricing it needs a package that is not installed.
             continue
+        replay = changed
         steps.append(words)
         if replay.rough.peak_bytes <= replay.memory_bytes:
             return f"Use {', and '.join(steps)}: it then needs {format_size(replay.rough.peak_bytes)} (predicted)."

@@ -129,7 +129,10 @@ class Replay:
 
     @property
     def _traced(self) -> Setup:
-        """Fused AdamW stands in for those that update one weight at a time, and `adjusted` mends the sizes."""
+        """Fused AdamW stands in for those that update one weight at a time, and `adjusted` mends the sizes.
+
+        snugtune's own 8-bit update copies and rounds 16-bit weights, which bitsandbytes' optimizer does not.
+        """
         is_one_at_a_time = self.setup.optimizer == "adamw8bit" or (
             self.base.is_cpu and self.setup.optimizer == "adamw"
         )
