@@ -10,7 +10,7 @@ import torch
 import yaml
 
 import snugtune
-from snugtune.inference import after_training
+from snugtune.inference import after_training, contest
 
 
 def write_rows(path, rows):
@@ -100,12 +100,18 @@ def test_with_no_time_to_spare_a_split_is_only_scored_but_named_rows_are_all_ans
 ):
     monkeypatch.setattr(after_training, "_LEAST_SECONDS", 0)
     monkeypatch.setattr(after_training, "_TIME_SHARE", 0)
+    # Every answer counts as long.
+    monkeypatch.setattr(contest, "_SHORT_ANSWER_TOKENS", 1)
     split = snugtune.train(tiny_model("llama"), pairs_file, max_steps=1, out=tmp_path / "split")
     assert split.eval.answered == 0 and "some-rows-answered" in [each.code for each in split.findings]
+    events, run = [], tmp_path / "named"
     named = snugtune.train(
-        tiny_model("llama"), pairs_file, eval_data=pairs_file, max_steps=1, out=tmp_path / "named"
+        tiny_model("llama"), pairs_file, eval_data=pairs_file, max_steps=1, out=run, on_event=events.append
     )
     assert named.eval.answered == named.eval.examples == 40
+    (warning,) = (event.stage for event in events if "Answering" in (event.stage or ""))
+    assert "40 rows" in warning and "(predicted)" in warning and "--resume --answers N" in warning
+    assert snugtune.evaluate(split.out, pairs_file, max_new_tokens=2).answered == 40
 
 
 def test_a_run_from_before_the_usage_file_still_works(run_copy, trained):
@@ -163,7 +169,7 @@ def test_a_damaged_run_gets_a_clear_error_from_each_command_and_leaves_no_export
     ("arguments", "words"),
     [
         (["eval", "BASE"], "not a run folder"),
-        (["eval", "RUN", "--answers", -1], "--answers is -1"),
+        (["eval", "RUN", "--answers", -1], "--answers: Input should be greater than or equal to 0, not -1"),
         (["eval", "RUN", "--out", "RUN"], "already exists"),
         (["eval", "RUN", "--quantize", "fp4"], "--quantize"),
         (["eval", "RUN", "--set", "optimizer=adafactor"], "only to training"),
@@ -176,6 +182,7 @@ def test_a_damaged_run_gets_a_clear_error_from_each_command_and_leaves_no_export
         (["generate", "RUN", "a\udcff"], "cannot be used"),
         (["export", "RUN", "--out", "BASE"], "already exists"),
         (["export", "RUN", "--out", "x", "--dtype", "int4"], "--dtype"),
+        (["train", "BASE", "x.jsonl", "--answers", -1], "--answers"),
         (["train", "RUN", "x.jsonl", "--rank", 2], "--rank differs"),
     ],
 )

@@ -19,12 +19,12 @@ from snugtune.spec.job import Job
 from snugtune.spec.machine import Machine
 from snugtune.spec.options import Name, Options
 from snugtune.spec.results import Evaluation, Event
-from snugtune.spec.using import Decoding
+from snugtune.spec.using import Answering, Decoding
 from snugtune.use.saved import Saved
 
 _OPTIONS = (
     *("prompt", "response", "max_length", "max_target_length", "skip_bad_rows", "eval_data"),
-    *("max_new_tokens", "beams", "quantize", "memory", "ram", "set"),
+    *("answers", "max_new_tokens", "beams", "quantize", "memory", "ram", "set"),
 )
 # The limits that each finding shows to have cut the run's own examples.
 _CUT_BY = {
@@ -44,15 +44,11 @@ def evaluate(
 ) -> Evaluation:
     """Compare a run's model with its base on `data`, or else on the rows that the run held out.
 
-    `answers` is how many rows both models answer, and `out` is a new file for those answers.
+    `answers` is how many rows both models answer, by default all of `data`, and `out` is a new file for those answers.
     """
-    with quiet_libraries(), rows_as_files({**options, "eval_data": data}) as (options, _):
+    with quiet_libraries(), rows_as_files({**options, "eval_data": data, "answers": answers}) as (options, _):
         given = Options("eval", options, _OPTIONS)
-        machine, decoding = given.take(Machine), given.take(Decoding)
-        if answers is not None and answers < 0:
-            raise InputError(
-                f"--answers is {answers}.", "Give the number of rows to answer, or 0 for the loss alone."
-            )
+        machine, decoding, answering = given.take(Machine), given.take(Decoding), given.take(Answering)
         if out is not None:
             if os.path.lexists(out) or not Path(out).absolute().parent.is_dir():
                 problem = "already exists" if os.path.lexists(out) else "is in a folder that does not exist"
@@ -63,10 +59,11 @@ def evaluate(
         emit("stage", stage="Reading the data")
         held_out = _held_out(saved, given)
         contest = Contest(saved, held_out, decoding, emit, given.given.get("quantize"))
-        contest.choose(answers)
+        contest.choose(answering.answers)
         contest.plan(venue)
         for entrant in contest.entrants:
             entrant.fitting("--max-length or --max-new-tokens")
+        contest.announce("--answers N asks for fewer.")
         return contest.run(Path(out) if out else None)
 
 
@@ -92,7 +89,8 @@ def _held_out(saved: Saved, given: Options) -> HeldOut:
                 f"The run {saved.run} held no rows out.", "Name the data to evaluate on, after the run."
             )
         held_out, earlier = held_out_of(asked, prepared, facts), saved.summary.get("eval") or {}
-        is_seen = not held_out.is_named and earlier.get("examples") not in (None, len(held_out.corpus))
+        has_changed = earlier.get("examples") not in (None, len(held_out.corpus))
+        is_seen = prepared.report.held_out_is_split and has_changed
         message = (
             f"{job.data} now splits otherwise than in the run, which may have been trained on these rows."
         )

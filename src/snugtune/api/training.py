@@ -17,6 +17,7 @@ from snugtune.planner.pricing import UntraceableError
 from snugtune.planner.problem import Problem
 from snugtune.planner.recorder import forget_operations
 from snugtune.planner.stating import state_problems
+from snugtune.reports.record import read_checked
 from snugtune.spec.errors import DoesNotFitError, InputError
 from snugtune.spec.options import Name
 from snugtune.spec.plan import Plan
@@ -82,11 +83,15 @@ def _train_in(
         so_far = checkpoints.state(start_from) if start_from else state
         require_same_run(earlier, so_far.data if so_far else None, problem.job, stamp)
         if (folder.path / "summary.json").exists():
-            return TrainResult.model_validate_json((folder.path / "summary.json").read_bytes())
+            return read_checked(TrainResult, folder.path / "summary.json")
+        if state is None and (folder.path / "model").exists():
+            raise InputError(
+                f"{folder.path} has its model, and checkpoints/finished.json is missing or damaged.",
+                f"There is nothing left to train. To evaluate it, run: snugtune eval {folder.path}",
+            )
         emit("stage", stage=f"Going on from step {so_far.steps if so_far else 0}")
         if so_far and (earlier_setup := earlier.earlier_setup):
             problem = learning_alike(problem, earlier_setup)
-    plan = _announced_plan(problem, data, earlier_setup, emit)
 
     def open_folder(plan: Plan) -> None:
         # Rows given in memory are kept with the run, so that its job file can reproduce it.
@@ -104,7 +109,10 @@ def _train_in(
             shutil.copyfile(given_files[key], path)
         emit.begin()
 
+    has_trained = state is None
     if state is None:
+        plan = _planned(problem, data, earlier_setup, emit)
+        _announce(plan, data, emit)
         order = Order(
             job=problem.job,
             plan=plan,
@@ -114,9 +122,14 @@ def _train_in(
             start_from=start_from,
         )
         plan, state = run(order, problem, data, open_folder, emit, leader)
+        here = plan
     else:
+        # The summary keeps the plan that trained, and the evaluation takes the machine as it is now.
+        plan = read_checked(Plan, folder.path / "plan.json")
+        here = plan.model_copy(update={"hardware": problem.hardware})
+        _announce(here, data, emit)
         open_folder(plan)
-    evaluation = evaluate_after_training(folder.path, data, plan, problem.rates, emit)
+    evaluation = evaluate_after_training(folder.path, data, here, problem.rates, emit, has_trained)
     result = state.result(str(folder.path), plan).model_copy(
         update={
             "eval": evaluation,
@@ -129,7 +142,7 @@ def _train_in(
     return result
 
 
-def _announced_plan(problem: Problem, data: Prepared, earlier_setup: Setup | None, emit: Reporter) -> Plan:
+def _planned(problem: Problem, data: Prepared, earlier_setup: Setup | None, emit: Reporter) -> Plan:
     emit("stage", stage=f"Planning for {len(data.train):,} examples: {data.report.shape}")
     try:
         plan = make_plan(problem, earlier_setup)
@@ -138,9 +151,12 @@ def _announced_plan(problem: Problem, data: Prepared, earlier_setup: Setup | Non
             raise
         plan = plan_blind(problem, error.message)
     forget_operations()
+    return plan
+
+
+def _announce(plan: Plan, data: Prepared, emit: Reporter) -> None:
     emit("plan", plan=plan)
     for finding in (*data.report.findings, *plan.findings):
         emit("finding", finding=finding)
     if not plan.fits:
         raise DoesNotFitError(*why_nothing_fits(plan))
-    return plan

@@ -87,6 +87,12 @@ OTHER_MACHINE = [
     Flag("gpu", list[str], "Plan for this card, such as A100-40GB. Repeat it to compare cards.", "NAME"),
     Flag("os", str, "The other machine's system.", "linux|windows|wsl"),
 ]
+ANSWERS = Flag(
+    "answers",
+    int,
+    "Held-out rows that both models answer; 0 for the loss alone. Default: all of data that you name.",
+    "N",
+)
 TRACK = Flag("track", str, "Also log to these trackers. Default: none.", "tensorboard,wandb")
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name, a model's folder, or a job file.")]

@@ -41,7 +41,7 @@ class HeldOut:
     corpus: Corpus
     # One for each conversation. Documents ask nothing.
     questions: list[Question]
-    # Whether the user chose these rows, as against a split of the training data.
+    # Whether the user chose these rows, as against a split or a validation part of the training data.
     is_named: bool
     findings: tuple[Finding, ...] = ()
 
@@ -55,7 +55,7 @@ def held_out_of(job: Job, data: Prepared, model: ModelFacts) -> HeldOut:
         lines = {line for line, _ in marks}
         records = (each for each in records if each.line in lines and (each.line, hashes(each)[1]) in marks)
     questions = _questions(records, data.tokenizer, model, data.max_length)
-    return HeldOut(data.held_out, questions, is_named=not data.report.held_out_is_split)
+    return HeldOut(data.held_out, questions, is_named=job.eval_data is not None)
 
 
 def read_held_out(job: Job, tokenizer: PreTrainedTokenizerBase, model: ModelFacts) -> HeldOut:

@@ -15,7 +15,7 @@ from snugtune.spec.using import Decoding
 from snugtune.trainer.progress import Emit
 from snugtune.use.saved import Saved
 
-# What the answers after training may take: a share of the training, and at least so many seconds.
+# What answers that nobody asked for may take: a share of the training, and at least so many seconds.
 _TIME_SHARE, _LEAST_SECONDS = 0.15, 15
 # Evaluation keeps to the run's predicted peak. These multiples of it are tried before weights that training held
 # would be streamed.
@@ -23,16 +23,20 @@ _STRETCHES = (1, 1.05, 1.2, 1000)
 
 
 def evaluate_after_training(
-    folder: Path, data: Prepared, plan: Plan, rates: Rates, emit: Emit
+    folder: Path, data: Prepared, plan: Plan, rates: Rates, emit: Emit, has_trained: bool
 ) -> Evaluation | None:
-    """The network that was trained must have been dropped. The result's `peak_bytes` is part of the run's peak."""
+    """The network that was trained must have been dropped. The result's `peak_bytes` is part of the run's peak.
+
+    `has_trained` is false in a process that found the model already saved.
+    """
     if data.held_out is None:
         return None
     free_memory()
     saved = Saved.open(str(folder), needs_run=True).with_tokenizer(data.tokenizer)
     assert saved.request is not None
-    contest = Contest(saved, held_out_of(saved.request.job, data, saved.source.facts), Decoding(), emit)
-    hardware, is_warm = plan.hardware, plan.setup.engine == "local"
+    held_out, answers = held_out_of(saved.request.job, data, saved.source.facts), saved.request.answers
+    contest = Contest(saved, held_out, Decoding(), emit)
+    hardware, is_warm = plan.hardware, has_trained and plan.setup.engine == "local"
     whole = Venue((hardware,), rates, inherited_pins(saved), plan.setup.storage, is_warm)
     may_stream = plan.setup.streamed_layers or plan.setup.shards_weights
 
@@ -43,12 +47,14 @@ def evaluate_after_training(
             if memory == hardware.memory_bytes or (contest.fits and (may_stream or not contest.streams)):
                 return
 
-    contest.choose(None)
+    contest.choose(answers)
     plan_inside_promise()
-    if contest.shorten(max(_LEAST_SECONDS, _TIME_SHARE * (plan.seconds or 0))):
+    is_asked_for = answers is not None or held_out.is_named
+    if not is_asked_for and contest.shorten(max(_LEAST_SECONDS, _TIME_SHARE * (plan.seconds or 0))):
         plan_inside_promise()
     if not contest.fits:
         # The loss needs less than training did, so it goes ahead whatever the estimate says.
         contest.choose(0)
         contest.plan(whole)
+    contest.announce(f"For fewer, stop and run: snugtune train {folder} --resume --answers N")
     return contest.run(None)

@@ -9,6 +9,7 @@ import numpy as np
 
 from snugtune.data.held_out import HeldOut, Question
 from snugtune.data.prompting import answer_lengths, answer_limit
+from snugtune.data.tokens.notices import counted
 from snugtune.data.tokens.repair import added_ids
 from snugtune.inference.loaded import Usable, free_memory
 from snugtune.planner import heap
@@ -16,6 +17,7 @@ from snugtune.planner.footprint import Demand
 from snugtune.planner.serving import Venue
 from snugtune.spec.findings import Finding, Severity
 from snugtune.spec.results import Evaluation
+from snugtune.spec.units import format_duration
 from snugtune.spec.using import Decoding
 from snugtune.trainer.progress import Emit
 from snugtune.use.comparing import SAMPLES, Performance, compare, prediction_lines
@@ -24,7 +26,8 @@ from snugtune.use.losses import example_losses
 from snugtune.use.saved import Saved
 from snugtune.use.verdict import FEWEST_ROWS
 
-# Longer answers than this, on average, take long to write and never match exactly, so only some are written.
+# Longer answers than this, on average, take long to write and never match exactly, so only some are
+# written, unless the user named the rows.
 _SHORT_ANSWER_TOKENS, _LONG_ANSWERS = 64, 32
 _SECONDS_BETWEEN_REPORTS = 10
 # Seeing no answer at all is worse than waiting so many times as long.
@@ -32,7 +35,7 @@ _PATIENCE_FOR_SAMPLES = 3
 
 
 class Contest:
-    """Call `choose`, then `plan`, then `run`."""
+    """Call `choose`, then `plan`, then `announce` and `run`."""
 
     def __init__(
         self, saved: Saved, held_out: HeldOut, decoding: Decoding, emit: Emit, quantize: str | None = None
@@ -58,7 +61,8 @@ class Contest:
         """The rows to answer, spread evenly through the data."""
         every = self._held_out.questions
         if count is None:
-            count = len(every) if self._mean_answer <= _SHORT_ANSWER_TOKENS else _LONG_ANSWERS
+            wants_all = self._held_out.is_named or self._mean_answer <= _SHORT_ANSWER_TOKENS
+            count = len(every) if wants_all else _LONG_ANSWERS
         count = min(count, len(every))
         self._questions = [every[number * len(every) // count] for number in range(count)]
 
@@ -69,8 +73,6 @@ class Contest:
 
     def shorten(self, seconds: float) -> bool:
         """Answers fewer rows, until that is predicted to take no longer. True if it had to."""
-        if self._held_out.is_named and self._mean_answer <= _SHORT_ANSWER_TOKENS:
-            return False
         before = len(self._questions), self._limit
         while self._questions and self._answering_seconds() > seconds:
             if len(self._questions) >= 2 * FEWEST_ROWS:
@@ -83,6 +85,14 @@ class Contest:
             else:
                 self.choose(0)
         return before != (len(self._questions), self._limit)
+
+    def announce(self, how_to_limit: str) -> None:
+        if count := len(self._questions):
+            time_needed = f"about {format_duration(self._answering_seconds())} (predicted)"
+            self._emit(
+                "stage",
+                stage=f"Answering {counted(count, 'row')} with both models takes {time_needed}. {how_to_limit}",
+            )
 
     def run(self, predictions: Path | None) -> Evaluation:
         saved, held_out, questions = self._saved, self._held_out, self._questions
@@ -105,7 +115,8 @@ class Contest:
     def _answering_seconds(self) -> float:
         # A base model's answers tend to be longer than the data's.
         tokens = round(len(self._questions) * min(self._limit, 2 * self._mean_answer))
-        return 2 * self.entrants[-1].serving.answering_seconds(self._lengths(), tokens, self._limit, 1)
+        serving = self.entrants[-1].serving
+        return 2 * serving.answering_seconds(self._lengths(), tokens, self._limit, self._decoding.beams)
 
     def _performances(self) -> list[Performance]:
         found: list[Performance] = []

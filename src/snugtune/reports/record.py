@@ -68,8 +68,10 @@ def read_run(folder: Path, name: str) -> Run:
             raise InputError(
                 f"{folder} {problem}, so it is not a run.", "Give a folder that `snugtune train` wrote."
             )
-        summary = _read(Summary, folder / "summary.json") if (folder / "summary.json").exists() else None
-        plan = summary.plan if summary else _read(Plan, folder / "plan.json")
+        summary = (
+            read_checked(Summary, folder / "summary.json") if (folder / "summary.json").exists() else None
+        )
+        plan = summary.plan if summary else read_checked(Plan, folder / "plan.json")
         return Run(name, read_settings(folder, plan), plan, RunLog.of(folder), summary)
     except OSError as error:
         raise InputError(
@@ -93,9 +95,11 @@ def differences(runs: list[Run]) -> dict[str, tuple[Any, ...]]:
     return {key: values for key, values in settings.items() if any(each != values[0] for each in values)}
 
 
-def _read(kind: type[Model], path: Path) -> Model:
+def read_checked(kind: type[Model], path: Path) -> Model:
     try:
         return kind.model_validate_json(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.", "Restore the file.") from error
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))

@@ -13,8 +13,11 @@ from snugtune.spec.options import SpecType, given_among, validated
 from snugtune.spec.saving import Saving
 from snugtune.spec.setup import Setup
 from snugtune.spec.torchrun import torchrun_place
+from snugtune.spec.using import Answering
 
-_KEYS = [*Job.model_fields, *Machine.model_fields, *Saving.model_fields, "out", "track"]
+# These change neither what is learned nor the setup.
+_NEUTRAL_KEYS = (*Saving.model_fields, "out", "track", "answers")
+_KEYS = [*Job.model_fields, *Machine.model_fields, *_NEUTRAL_KEYS]
 _TRACKERS = ("tensorboard", "wandb")
 # A flag that changes one of these also drops the job file's settings that only suited the old value.
 _SUPERSEDES = {
@@ -35,13 +38,14 @@ class Request:
     earlier_setup: Setup | None = None
     saving: Saving = field(default_factory=Saving)
     track: tuple[str, ...] = ()
+    answers: int | None = None
 
     @classmethod
     def of(cls, model: str | os.PathLike[str], options: dict[str, Any]) -> "Request":
         """`model` may be a job file, which the options then override. None is an option not given."""
         model = os.fspath(model)
         given = given_among(options)
-        if given.get("resume") and Path(model, "job.yaml").is_file():
+        if given.get("resume") and _is_run_to_resume(model, given):
             model = str(Path(model, "job.yaml"))
         if (
             given.get("resume")
@@ -73,18 +77,26 @@ class Request:
 
         job, machine, saving = take(Job), take(Machine), take(Saving)
         setup = None
-        if earlier is not None and given.keys() <= {"out", "track", *Saving.model_fields}:
+        if earlier is not None and given.keys() <= set(_NEUTRAL_KEYS):
             setup = validated(Setup, earlier, lambda key: f"setup.{key} in {model}")
         track = _trackers(settings.get("track", ()), place("track"))
-        return cls(job, machine, str(settings["out"]) if "out" in settings else None, setup, saving, track)
+        out = str(settings["out"]) if "out" in settings else None
+        return cls(job, machine, out, setup, saving, track, take(Answering).answers)
 
     def text(self, setup: Setup) -> str:
         """The job file of a run with this setup."""
-        settings = self.job.model_dump(mode="json") | self.machine.model_dump(
-            mode="json", exclude_defaults=True
-        )
+        settings = self.job.model_dump(mode="json")
+        settings |= self.machine.model_dump(mode="json", exclude_defaults=True)
+        settings |= {} if self.answers is None else {"answers": self.answers}
         settings |= self.saving.model_dump(exclude_defaults=True, exclude={"resume"})
         return job_file_text(settings | {"setup": setup.model_dump()})
+
+
+def _is_run_to_resume(model: str, given: dict[str, Any]) -> bool:
+    """Given with data and another --out, a run is only where a new one starts from."""
+    if not Path(model, "job.yaml").is_file():
+        return False
+    return "data" not in given or Path(str(given.get("out", model))).resolve() == Path(model).resolve()
 
 
 def _trackers(given: Any, place: str) -> tuple[str, ...]:

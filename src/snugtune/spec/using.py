@@ -52,6 +52,11 @@ class Decoding(Spec):
         return self
 
 
+class Answering(Spec):
+    # Held-out rows that both models answer. 0 leaves only the loss.
+    answers: Annotated[int, Field(ge=0)] | None = None
+
+
 class Generation(Spec):
     # With several prompts, their answers on a line each.
     text: str

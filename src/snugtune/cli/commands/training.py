@@ -5,12 +5,12 @@ from typing import Annotated, Any
 import typer
 
 import snugtune
-from snugtune.cli.options import JOB_FLAGS, SAVING, TRACK, Data, Json, Model, checked, with_flags
+from snugtune.cli.options import ANSWERS, JOB_FLAGS, SAVING, TRACK, Data, Json, Model, checked, with_flags
 from snugtune.cli.streams import open_console, stdout_kept_clean
 from snugtune.spec.torchrun import is_follower
 
 
-@with_flags([*JOB_FLAGS, *SAVING, TRACK])
+@with_flags([*JOB_FLAGS, ANSWERS, *SAVING, TRACK])
 def train(
     model: Model,
     data: Data = None,

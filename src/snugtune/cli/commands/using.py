@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 import snugtune
-from snugtune.cli.options import DATA, MACHINE, Data, Flag, Json, pins_of, with_flags
+from snugtune.cli.options import ANSWERS, DATA, MACHINE, Data, Flag, Json, pins_of, with_flags
 from snugtune.cli.streams import open_console, stdout_kept_clean
 from snugtune.spec.errors import InputError
 
@@ -35,16 +35,10 @@ _GENERATING = [
 ]
 
 
-@with_flags(_READING + _LOADING)
+@with_flags([ANSWERS, *_READING, *_LOADING])
 def evaluate(
     run: Run,
     data: Data = None,
-    answers: Annotated[
-        int | None,
-        typer.Option(
-            metavar="N", help="Rows to answer; 0 for the loss alone. Default: all, or 32 long ones."
-        ),
-    ] = None,
     out: Annotated[
         str | None,
         typer.Option(metavar="FILE", help="Where to save the answers. Default: a new file in RUN."),
@@ -58,7 +52,7 @@ def evaluate(
 
     options["set"] = pins_of(options)
     with stdout_kept_clean(), RunDisplay(open_console(stderr=True)) as display:
-        result = snugtune.evaluate(run, data, answers=answers, out=out, on_event=display, **options)
+        result = snugtune.evaluate(run, data, out=out, on_event=display, **options)
     print(result.model_dump_json()) if json else show_evaluation(open_console(), result)
 
 
