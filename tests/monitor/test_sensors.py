@@ -10,7 +10,7 @@ import pytest
 
 import snugtune
 from snugtune.monitor import allowance
-from snugtune.monitor.gpus import Gpus
+from snugtune.monitor.gpus import Card, Gpus, installed_cards
 from snugtune.monitor.shared_memory import SharedGpuMemory
 from snugtune.spec.readings import GpuReading
 
@@ -45,6 +45,8 @@ class Driver:
     def _of_card(self, name, card, *arguments):
         if name == "UUID":
             arguments[0].value = f"GPU-{card}".encode()
+        elif name == "CudaComputeCapability":
+            arguments[0]._obj.value, arguments[1]._obj.value = 8, 9
         elif name == "ComputeRunningProcesses_v3":
             arguments[0]._obj.value = len(self.pids[card])
             if self.pids[card] and arguments[1] is None:
@@ -53,7 +55,7 @@ class Driver:
                 arguments[1][place].pid = pid
         else:
             fields = {
-                "MemoryInfo": {"used": self.used[card], "total": 8 * GIB},
+                "MemoryInfo": {"used": self.used[card], "free": 8 * GIB - self.used[card], "total": 8 * GIB},
                 "UtilizationRates": {"gpu": 97},
                 "PowerUsage": {"value": 82_500},
                 "EnforcedPowerLimit": {"value": 115_000},
@@ -109,6 +111,13 @@ def test_an_old_driver_a_missing_sensor_and_no_driver_are_no_error(driver):
     assert (reading.celsius, reading.throttle, reading.watts) == (70, "heat", None)
     driver.unsupported.add("nvmlInitWithFlags")
     assert Gpus(None).read([]) == ()
+
+
+def test_cards_are_listed_without_torch_and_with_what_the_driver_tells(driver):
+    driver.used = [GIB, 3 * GIB]
+    assert installed_cards() == [Card("GPU-0", (8, 9), 7 * GIB), Card("GPU-1", (8, 9), 5 * GIB)]
+    driver.unsupported = {"nvmlDeviceGetMemoryInfo"}
+    assert installed_cards()[0].free_bytes is None and driver.opened == 0
 
 
 def test_someone_elses_job_is_given_the_cards_that_it_takes(driver):

@@ -1,8 +1,11 @@
 """Naming and detecting machines, and the model of CUDA's allocator. Only the GPU's sensors are faked."""
 
 import platform
+import re
+import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,11 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import snugtune
+from snugtune.monitor import gpus
 from snugtune.monitor.system import operating_system
 from snugtune.planner import host
 from snugtune.planner.allocator import MIB, reserved_bytes
-from snugtune.planner.catalogue import find_gpu
-from snugtune.planner.detect import detect, has_code_for
+from snugtune.planner.catalogue import find_gpu, named_hardware
+from snugtune.planner.detect import detect, has_code_for, has_flash_kernel
 from snugtune.spec.machine import Machine
 
 GIB = 2**30
@@ -58,6 +62,8 @@ def test_users_extend_the_catalogue(tmp_path, monkeypatch):
 def fake_cards(monkeypatch, capability, free_gib):
     sensors = {
         "is_available": lambda: True,
+        "init": lambda: None,
+        "get_device_properties": lambda index: SimpleNamespace(uuid=index),
         "device_count": lambda: len(free_gib),
         "get_device_capability": lambda _: capability,
         "get_device_name": lambda _: "Some Card",
@@ -83,6 +89,36 @@ def test_a_torch_with_no_code_for_the_card_is_told_with_the_command(monkeypatch)
     assert found.kind == "cpu" and "pip install" in found.findings[0].fix and "cu126" in found.findings[0].fix
     assert has_code_for((12, 0), ["compute_90"]) and has_code_for((6, 1), ["sm_60"])
     assert not has_code_for((12, 0), ["sm_90a"])
+
+
+@pytest.mark.parametrize(("os", "device", "gib"), [("linux", "cuda:1", 10), ("windows", "cuda:0", 3)])
+def test_on_windows_the_driver_is_asked_what_other_programs_hold(monkeypatch, os, device, gib):
+    fake_cards(monkeypatch, (8, 6), [3, 10])
+    cards = [gpus.Card("GPU-1", (8, 6), 2 * GIB), gpus.Card("GPU-0", (8, 6), None)]
+    monkeypatch.setattr(gpus, "installed_cards", lambda: cards)
+    found = detect(Machine(os=os))
+    assert (found.device, found.memory_bytes // GIB) == (device, gib)
+
+
+@pytest.mark.parametrize(
+    ("capability", "ending"),
+    [((6, 1), '2.15" .*cu126'), ((8, 9), "torch .*cu126"), ((12, 0), "cu130"), (None, "cu126")],
+)
+def test_a_torch_without_cuda_is_told_the_build_that_suits_the_card(monkeypatch, capability, ending):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(gpus, "installed_cards", lambda: [gpus.Card("GPU-0", capability, GIB)])
+    (finding,) = detect(Machine()).findings
+    assert finding.code == "torch-lacks-cuda" and re.search(f"{ending}$", finding.fix)
+
+
+def test_flash_attention_is_asked_of_the_build_and_not_assumed_on_windows(monkeypatch):
+    linux, windows = (named_hardware("4090", Machine(os=os))[0] for os in ("linux", "windows"))
+    assert has_flash_kernel(linux) and not has_flash_kernel(windows)
+    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: False)
+    assert not has_flash_kernel(linux.model_copy(update={"device": "cuda:0"}))
 
 
 def test_mps_is_marked_untested(monkeypatch):
@@ -172,5 +208,7 @@ def test_freed_blocks_merge_and_serve_again(sizes, random):
 def test_the_allocator_model_against_the_real_one():
     torch.cuda.empty_cache()
     before, sizes = torch.cuda.memory_reserved(), [31 * MIB, 64 * MIB + 1, 500 * MIB]
-    held = [torch.empty(size, dtype=torch.uint8, device="cuda") for size in sizes]
+    # Blocks belong to a stream, so a new one finds none that earlier tests left half used.
+    with torch.cuda.stream(torch.cuda.Stream()):
+        held = [torch.empty(size, dtype=torch.uint8, device="cuda") for size in sizes]
     assert torch.cuda.memory_reserved() - before == reserved_bytes(enumerate(each.nbytes for each in held), 0)

@@ -1,7 +1,8 @@
 """NVIDIA cards' sensors, through NVML. What a card or its driver lacks is left out."""
 
 from collections.abc import Collection
-from typing import Any
+from contextlib import closing
+from typing import Any, NamedTuple
 
 import psutil
 import pynvml
@@ -15,6 +16,14 @@ _CORE_SENSOR = 0
 _SMALLEST_JOB_BYTES = 2**28
 
 
+class Card(NamedTuple):
+    """As the driver knows it, whether or not torch can use it."""
+
+    uuid: str | None
+    capability: tuple[int, int] | None
+    free_bytes: int | None
+
+
 class Gpus:
     def __init__(self, uuids: Collection[str] | None) -> None:
         """Reads the cards with these UUIDs. With None, it finds those that the job comes to use."""
@@ -24,9 +33,7 @@ class Gpus:
             self._is_open = False
         else:
             self._is_open = True
-        count = (_ask("nvmlDeviceGetCount") or 0) if self._is_open else 0
-        handles = ((index, _ask("nvmlDeviceGetHandleByIndex", index)) for index in range(count))
-        cards = {index: handle for index, handle in handles if handle is not None}
+        cards = _handles() if self._is_open else {}
         if uuids is None:
             self._used: dict[int, Any] = {}
             self._others = {index: (handle, _used_bytes(handle)) for index, handle in cards.items()}
@@ -44,6 +51,29 @@ class Gpus:
         if self._is_open:
             self._is_open = False
             _ask("nvmlShutdown")
+
+
+def installed_cards() -> list[Card]:
+    with closing(Gpus(())):
+        return [
+            Card(
+                _ask("nvmlDeviceGetUUID", handle),
+                _ask("nvmlDeviceGetCudaComputeCapability", handle),
+                getattr(_ask("nvmlDeviceGetMemoryInfo", handle), "free", None),
+            )
+            for handle in _handles().values()
+        ]
+
+
+def driver_version() -> str | None:
+    with closing(Gpus(())):
+        return _ask("nvmlSystemGetDriverVersion")
+
+
+def _handles() -> dict[int, Any]:
+    indices = range(_ask("nvmlDeviceGetCount") or 0)
+    handles = ((index, _ask("nvmlDeviceGetHandleByIndex", index)) for index in indices)
+    return {index: handle for index, handle in handles if handle is not None}
 
 
 def _is_taken_by(pids: Collection[int], handle: Any, used_before: int) -> bool:

@@ -1,5 +1,6 @@
 """The one place that knows where tensors live: making them there, and moving them to and from the host."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -71,13 +72,19 @@ class CudaDevice(Device):
 
     def start_copy(self, target: Tensor, source: Tensor) -> Wait:
         # Earlier kernels may still write the source, or read the memory that the target now has.
-        self._copies.wait_stream(torch.cuda.current_stream(self.torch))
+        self._copies.wait_stream(arithmetic := torch.cuda.current_stream(self.torch))
         with torch.cuda.stream(self._copies):
             target.copy_(source, non_blocking=True)
-        # If the step fails before the wait, the allocator must not hand this memory out too early.
-        (target if target.is_cuda else source).record_stream(self._copies)
         done = self._copies.record_event()
-        return lambda: torch.cuda.current_stream(self.torch).wait_event(done)
+
+        def wait() -> None:
+            finish()
+
+        # A failed step drops `wait` uncalled, and the tensors are then held until the wait is queued after all.
+        # `record_stream` would hold freed memory until the card catches up with the host, which no trace sees.
+        finish = weakref.finalize(wait, lambda *_held: arithmetic.wait_event(done), target, source)
+        finish.atexit = False
+        return wait
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.torch)

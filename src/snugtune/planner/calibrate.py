@@ -29,6 +29,8 @@ _MAX_AGE_SECONDS = {"rates": 30 * 86400, "busy-rates": 600}
 _PROBE_SECONDS, _SLOW_PROBE_SECONDS, _ROUNDS = 0.03, 0.003, 3
 # In a real CPU step each operation also wakes the threads, and finds its code pushed out of the caches.
 _COLD_LAUNCH_FACTOR = 2.5
+# Well beyond a card's L2 cache, which can hold 96 MiB and is several times quicker than its memory.
+_BEYOND_GPU_CACHE_BYTES = 2**28
 
 
 def rates_of(hardware: Hardware) -> Rates:
@@ -40,6 +42,8 @@ def rates_of(hardware: Hardware) -> Rates:
     started, processor_started = time.perf_counter(), time.process_time()
     with torch.random.fork_rng(devices=[]):
         rates = _measure_cpu() if hardware.kind == "cpu" else _measure_gpu(hardware)
+    # Ranks are other processes, which cannot use what this one's allocator keeps.
+    torch.cuda.empty_cache()
     cores_had = (time.process_time() - processor_started) / (time.perf_counter() - started)
     was_busy = hardware.kind == "cpu" and cores_had < 0.7 * torch.get_num_threads()
     cache.save(cache.key("busy-rates" if was_busy else "rates", machine), rates.model_dump())
@@ -185,19 +189,23 @@ def _touch_fresh_pages() -> None:
 
 def _measure_gpu(hardware: Hardware) -> Rates:
     device, width = Device.named(hardware.device or ""), 4096
-    squares = {name: device.empty((width, width), dtype).fill_(0.01) for name, dtype in TORCH_DTYPES.items()}
-    on_device, on_host = squares["fp32"], device.host_empty((width, width), torch.float32)
+    # First, since cuBLAS keeps its workspaces for good, and they would pin any large block that they were cut from.
+    launch_probe, launch_count = _launch_probe(device)
+    # A card multiplies equal numbers with less power than random ones, and so at a higher clock.
+    on_host = device.host_empty((width, width), torch.float32).normal_()
+    squares = {name: on_host.to(device.torch, dtype) for name, dtype in TORCH_DTYPES.items()}
     probes: dict[str, Callable[[], object]] = {name: partial(torch.mm, x, x) for name, x in squares.items()}
-    probes["launch"], launch_count = _launch_probe(device)
-    probes["memory"] = lambda: [on_device.mul_(1) for _ in range(16)]
-    probes["link"] = lambda: on_host.copy_(on_device)
+    probes |= {"launch": launch_probe, "link": partial(on_host.copy_, squares["fp32"])}
     seconds = _time_all(probes, device)
-    flops: dict[str, float] = {name: 2 * width**3 / seconds[name] for name in squares}
-    size = on_device.nbytes
+    # The card may have little to spare.
+    del probes, squares
+    torch.cuda.empty_cache()
+    block = device.empty((_BEYOND_GPU_CACHE_BYTES // 4,), torch.float32).fill_(1)
+    seconds |= _time_all({"memory": lambda: [block.neg_() for _ in range(8)]}, device)
     return gpu_rates(
-        flops,
-        32 * size / seconds["memory"],
-        size / seconds["link"],
+        {name: 2 * width**3 / seconds[name] for name in TORCH_DTYPES},
+        16 * block.nbytes / seconds["memory"],
+        on_host.nbytes / seconds["link"],
         card_like(hardware.name),
         seconds["launch"] / launch_count,
     )

@@ -100,6 +100,8 @@ def _why_not_deepspeed(setup: Setup, problem: Problem) -> Iterator[str]:
         yield "ZeRO stage 3 shards weights of one dtype, and quantized ones have several; FSDP can"
     if setup.dtype == "fp16" and problem.is_cpu:
         yield "DeepSpeed's fp16 is for GPUs"
+    if setup.dtype == "fp16" and (problem.hardware.capability or 6) < 6:
+        yield "DeepSpeed's fp16 needs capability 6.0"
 
 
 @functools.cache

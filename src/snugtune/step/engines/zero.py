@@ -32,7 +32,9 @@ _READERS = (RmsNorm, LayerNorm, HeadLoss, ScaledEmbedding)
 
 deepspeed.utils.logger.setLevel(logging.ERROR)
 # On a CPU, DeepSpeed would spend a minute compiling this, and only its own launcher turns it on.
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+# A card has no such code, and there reading this table would probe the compilers for all of DeepSpeed's others.
+if deepspeed.get_accelerator().device_name() == "cpu":
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
 class Zero(Engine):

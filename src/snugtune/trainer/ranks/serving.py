@@ -104,6 +104,21 @@ def _opened(order: Order) -> tuple[ModelSource, Prepared]:
     return source, data
 
 
+@contextmanager
+def _deepspeed_told(kind: str, index: int) -> Iterator[None]:
+    """It takes its device from the environment, and refuses fp16 on a P40 or P100 unless that allows it."""
+    settings = {"DS_ACCELERATOR": kind, "LOCAL_RANK": str(index), "DS_ALLOW_DEPRECATED_FP16": "1"}
+    earlier = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ |= settings
+    try:
+        yield
+    finally:
+        # A script under torchrun may train again, and must then find its own LOCAL_RANK.
+        for name in settings:
+            os.environ.pop(name, None)
+        os.environ |= earlier
+
+
 def _serve(
     meeting: Meeting, order: Order, source: ModelSource, data: Prepared, place: Place, emit: Emit
 ) -> RunState:
@@ -111,14 +126,12 @@ def _serve(
     device = Device.named(hardware.device or "cpu")
     if hardware.kind == "cuda":
         torch.cuda.set_device(device.torch)
-    # DeepSpeed takes its device from these.
     index = place.local_rank if device.torch.index is None else device.torch.index
-    os.environ |= {"DS_ACCELERATOR": hardware.kind, "LOCAL_RANK": str(index)}
     group, workload = Group(place.rank, place.size), Workload.of(order.job, data).on(place.size)
     # Forming the group would wait for a rank that has failed.
     meeting.store.set(f"ready/{place.rank}", "")
     meeting.wait_for([f"ready/{rank}" for rank in range(place.size)])
-    with watched(meeting, group):
+    with _deepspeed_told(hardware.kind, index), watched(meeting, group):
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if hardware.kind == "cuda" else "gloo",
             store=dist.PrefixStore("group", meeting.store),
