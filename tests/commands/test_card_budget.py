@@ -1,0 +1,73 @@
+"""Holding a run to its share of a card."""
+
+import gc
+from contextlib import ExitStack
+
+import pytest
+import torch
+from tiny import save_tiny_model
+
+import snugtune
+from snugtune.planner.allocator import CUDA_CONTEXT, MIB
+from snugtune.spec.hardware import Hardware
+from snugtune.spec.plan import Plan
+from snugtune.spec.setup import Setup
+from snugtune.trainer.budget import Budget, OutOfMemoryError
+
+GIB = 2**30
+
+
+@pytest.fixture
+def shares(monkeypatch):
+    """Each allocator's cap, on two faked cards of 8 GiB. The user has capped the second."""
+    shares = [1.0, 0.9]
+    calls = dict.fromkeys(("set_device", "empty_cache", "reset_peak_memory_stats"), lambda *_: None)
+    calls |= {
+        "mem_get_info": lambda _: (8 * GIB, 8 * GIB),
+        "max_memory_reserved": lambda _: GIB,
+        "get_per_process_memory_fraction": shares.__getitem__,
+        "set_per_process_memory_fraction": lambda share, card: shares.__setitem__(card, share),
+    }
+    for name, call in calls.items():
+        monkeypatch.setattr(torch.cuda, name, call)
+    return shares
+
+
+def budget_on(card, memory_bytes, **modelled):
+    hardware = Hardware(
+        name="Card", kind="cuda", device=f"cuda:{card}", memory_bytes=memory_bytes, ram_bytes=None, os="linux"
+    )
+    figures = {"fits": True, "steps": 0, "tokens": 0, "max_length": 0}
+    return Budget.of(Plan(**figures, hardware=hardware, setup=Setup(), modelled=modelled))
+
+
+def test_each_card_of_a_split_model_gets_its_own_cap_and_its_earlier_one_back(shares):
+    with ExitStack() as stack:
+        for card, gib in ((1, 2), (0, 4)):
+            stack.enter_context(budget_on(card, gib * GIB + CUDA_CONTEXT).kept())
+        assert shares == [0.5, 0.25]
+    assert shares == [1.0, 0.9]
+
+
+def test_the_cap_leaves_room_for_all_that_the_plan_puts_outside_the_allocator(shares):
+    budget = budget_on(0, 5 * GIB, **{"CUDA context": GIB})
+    with budget.kept():
+        assert (shares[0], budget.peak_bytes()) == (0.5, 2 * GIB)
+
+
+def test_a_full_mig_slice_counts_as_out_of_memory(shares):
+    with pytest.raises(OutOfMemoryError), budget_on(0, 5 * GIB).kept():
+        raise RuntimeError('NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp":995')
+
+
+@pytest.mark.gpu
+def test_on_a_card_the_prediction_and_the_cap_hold(tmp_path):
+    model = save_tiny_model("flan-t5", tmp_path / "base", d_model=512, d_kv=64, d_ff=2048, num_layers=6)
+    rows = [{"prompt": "word " * (20 + n % 80), "completion": "answer " * (5 + n % 20)} for n in range(192)]
+    gc.collect()
+    result = snugtune.train(
+        model, rows, out=tmp_path / "run", memory="1.3GiB", processes=1, epochs=1, batch_size=64, eval=False
+    )
+    assert result.peak_bytes <= 1.3 * GIB and "out-of-memory" not in [each.code for each in result.findings]
+    allocated = torch.cuda.max_memory_allocated(result.plan.hardware.device)
+    assert allocated == pytest.approx(result.plan.peak_tensor_bytes, rel=0.1, abs=64 * MIB)
