@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Tests start many interpreters, and each would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow
+.PHONY: demo test test-slow gpu-check
 
 demo: .venv/.installed
 	$(BIN)/snugtune train examples/sql.yaml
@@ -20,6 +20,10 @@ test: .venv/.installed-for-tests
 # What would take `test` past a quarter of an hour.
 test-slow: .venv/.installed-for-tests
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup -m slow
+
+# The `gpu` tests, then predicted against measured on this machine's card. FLAGS=--cpu needs no card.
+gpu-check: .venv/.installed-for-tests
+	@$(BIN)/python benchmarks/gpu_check.py $(FLAGS)
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 import transformers
+from random_models import write_random_model
 from running import GIB, describe, print_header, print_row, scratch_folder, train
-from safetensors.torch import save_file
 
 T5_SMALL, SMOL = "google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M"
 T5_SHAPES = {
@@ -18,24 +18,11 @@ T5_SHAPES = {
 
 
 def write_random_t5(folder: Path, widths: dict[str, int], dtype: torch.dtype) -> int:
-    """A shard for each tensor, so that writing needs no more memory than training. Gives the bytes written."""
+    """Gives the bytes written."""
     config = transformers.T5Config(
         d_model=1024, d_kv=128, num_layers=24, decoder_start_token_id=0, dtype=dtype, **widths
     )
-    with torch.device("meta"):
-        shapes = {
-            name: each.shape
-            for name, each in transformers.T5ForConditionalGeneration(config).named_parameters()
-        }
-    config.save_pretrained(folder)
-    noise = torch.randn(max(shape.numel() for shape in shapes.values()))
-    for name, shape in shapes.items():
-        scale = shape[-1] ** -0.5 * (128**-0.5 if name.endswith(".q.weight") else 1)
-        weight = torch.ones(shape) if len(shape) == 1 else noise[: shape.numel()].view(shape) * scale
-        save_file({name: weight.to(dtype)}, folder / f"{name}.safetensors")
-    index = {"weight_map": {name: f"{name}.safetensors" for name in shapes}}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    return sum(shape.numel() for shape in shapes.values()) * dtype.itemsize
+    return write_random_model(folder, config)
 
 
 def main() -> None:
