@@ -45,12 +45,33 @@ def test_the_verdict_comes_first_and_shows_whatever_scores_there_are(tmp_path):
     [
         ([3, 2, 1.5], "still improving at step 30"),
         ([3, 2, 1.995], "levelled off"),
+        ([0.5, 0.004, 0.001], "near zero by step 30"),
         ([2, 2.5, 3], "lowest at step 10"),
     ],
 )
 def test_it_says_whether_held_out_loss_was_still_improving(tmp_path, curve, said):
     events = [held_out_event(10 * number, loss) for number, loss in enumerate(curve, 1)]
     assert said in page_of(run_folder(tmp_path / "run", events))
+
+
+def test_the_heading_and_its_detail_are_whole_sentences(tmp_path):
+    page = page_of(run_folder(tmp_path / "run", verdict_text="It is better: loss went from 2.0 to 1.5."))
+    assert "<h2>It is better.</h2>" in page and "<p>Loss went from 2.0 to 1.5.</p>" in page
+
+
+def test_a_page_shows_no_more_of_a_path_than_tells_it_apart(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.path.expanduser", lambda _: "/home/ann")
+    runs = []
+    for name, data in (("a", "/home/ann/old/rows.csv"), ("b", r"C:\Users\ann\new\rows.csv")):
+        finding = {"code": "c", "severity": "note", "message": f"See {data}.", "fix": "Empty /home/ann/tmp."}
+        run = run_folder(tmp_path / name / "run", [snugtune.Event(kind="finding", time=0, finding=finding)])
+        job = re.sub(r"(?m)^(data|model): .*\n", "", (run / "job.yaml").read_text())
+        (run / "job.yaml").write_text(f"{job}\nmodel: /home/ann/models/tiny\ndata: {data}\n")
+        runs.append(run)
+    one, both = page_of(runs[0]), page_of(*runs, out=tmp_path)
+    assert all(text in one for text in ("<td>rows.csv<", "<td>tiny<", "See rows.csv.", "Empty ~/tmp."))
+    assert all(text in both for text in ("<td>old/rows.csv<", "<td>new/rows.csv<", "a/run"))
+    assert not re.search(r"\bann\b", one + both) and str(tmp_path) not in both
 
 
 def test_after_kills_and_resumes_the_last_of_each_step_counts(tmp_path):

@@ -10,6 +10,7 @@ from markupsafe import Markup
 
 from snugtune.reports import verdict
 from snugtune.reports.charts import charts
+from snugtune.reports.paths import ShortPaths
 from snugtune.reports.record import Run, differences
 from snugtune.spec.errors import InputError
 from snugtune.spec.text import setting_text, with_escapes_visible
@@ -22,10 +23,14 @@ _MARK = b'<meta name="generator" content="snugtune'
 def write_page(runs: list[Run], path: Path) -> None:
     """Replaces an earlier report, and no other file."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    paths = ShortPaths(runs)
+    runs = [paths.of_run(run) for run in runs]
     try:
         if not _may_replace(path):
             raise InputError(f"{path} exists, and is not a report of snugtune's.", "Give another --out.")
-        page = _template().render(runs=runs, charts=charts(runs), differences=differences(runs))
+        page = _template().render(
+            runs=runs, charts=charts(runs), differences=differences(runs), short=paths.in_text
+        )
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.write_text(page, encoding="utf-8")
         partial.replace(path)

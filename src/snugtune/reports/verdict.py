@@ -13,8 +13,8 @@ SCORES = {
     "perplexity": ("Perplexity", "{:,.2f}"),
     "exact_match": ("Exact match", "{:.1%}"),
     "rouge_l": ("ROUGE-L", "{:.3f}"),
-    "bleu": ("BLEU", "{:.1f}"),
-    "chrf": ("chrF", "{:.1f}"),
+    "bleu": ("Corpus BLEU", "{:.1f}"),
+    "chrf": ("Corpus chrF", "{:.1f}"),
     "sql_parses": ("SQL that parses", "{:.1%}"),
     "sql_match": ("SQL that matches", "{:.1%}"),
     "hit_limit": ("Answers cut off", "{:,}"),
@@ -45,8 +45,10 @@ def verdict(run: Run) -> Verdict:
     examples = f"{comparison.examples:,} held-out example{'s' * (comparison.examples != 1)}"
     if comparison.verdict_text:
         tone = {"better": "good", "worse": "bad"}.get(comparison.verdict or "", "open")
-        headline, *rest = re.split(r"(?<=[.:]) ", comparison.verdict_text, maxsplit=1)
-        return Verdict(tone, headline, *rest)
+        headline, *rest = re.split(r"[.:] ", comparison.verdict_text, maxsplit=1)
+        if not rest:
+            return Verdict(tone, headline)
+        return Verdict(tone, f"{headline}.", rest[0][:1].upper() + rest[0][1:])
     base, tuned = comparison.base.get("loss"), comparison.tuned.get("loss")
     if _is_number(base) and _is_number(tuned) and tuned < base:
         return Verdict("good", f"Better than the base model, by the loss on {examples}.")
@@ -74,6 +76,10 @@ def outlook(run: Run) -> str:
             return f"Held-out loss was still improving at step {max(curve):,}, so more steps or data should help."
         case "level":
             return f"Held-out loss had levelled off by step {max(curve):,}: more data may help, more steps hardly."
+        case "near zero":
+            return (
+                f"Held-out loss was near zero by step {max(curve):,}, so this data has little left to teach."
+            )
         case "rising":
             best = min(curve, key=curve.__getitem__)
             return (

@@ -11,7 +11,7 @@ FEWEST_ROWS = 8
 _RESAMPLES = 2000
 # Beneath this, a difference is rounding.
 _NO_DIFFERENCE = 1e-5
-_NAMES = {"loss": "held-out loss", "chrf": "the answers' mean chrF"}
+_NAMES = {"loss": "held-out loss", "chrf": "the mean chrF per answer"}
 
 
 @dataclass(frozen=True)

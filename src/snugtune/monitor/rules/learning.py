@@ -10,7 +10,9 @@ from snugtune.monitor.rules.rule import History, Rule
 from snugtune.spec.findings import Finding
 from snugtune.spec.results import Event
 
-Trend = Literal["improving", "level", "rising"]
+Trend = Literal["improving", "level", "rising", "near zero"]
+# Beneath this loss the right token is 99% likely, and a relative fall means nothing.
+_NEAR_ZERO = 0.01
 
 
 def put(curve: dict[int, float], step: int, value: float) -> None:
@@ -26,6 +28,8 @@ def held_out_trend(losses: Sequence[float]) -> Trend | None:
         return None
     if min(losses[-2:]) > 1.03 * min(losses) + 0.01:
         return "rising"
+    if losses[-1] < _NEAR_ZERO:
+        return "near zero"
     before_the_last_quarter = losses[: -max(1, len(losses) // 4)]
     return "improving" if losses[-1] < 0.99 * min(before_the_last_quarter) else "level"
 

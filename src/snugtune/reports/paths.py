@@ -1,0 +1,48 @@
+"""Keeping a machine's folders out of a page that may be shared."""
+
+import os
+import re
+from dataclasses import replace
+from pathlib import PureWindowsPath
+
+from snugtune.reports.record import Run
+
+_PATH_SETTINGS = ("model", "data", "eval_data", "tokenizer", "adapter")
+
+
+class ShortPaths:
+    """Each absolute path of these runs as its last part, or as many parts as tell it from the others."""
+
+    def __init__(self, runs: list[Run]) -> None:
+        self._home = os.path.expanduser("~").rstrip("/\\")  # noqa: PTH111, as Path.home() can raise
+        given = {each for run in runs for each in (run.name, *map(run.settings.get, _PATH_SETTINGS)) if each}
+        # Windows' rules read the paths of both systems, wherever the run was made.
+        parts = {
+            path: PureWindowsPath(self._without_home(path)).parts
+            for path in given
+            if PureWindowsPath(path).root
+        }
+        self._short = {path: _unique_end(own, set(parts.values()) - {own}) for path, own in parts.items()}
+
+    def of_run(self, run: Run) -> Run:
+        paths = {key: self._short.get(run.settings[key], run.settings[key]) for key in _PATH_SETTINGS}
+        return replace(run, name=self._short.get(run.name, run.name), settings=run.settings | paths)
+
+    def in_text(self, text: str) -> str:
+        for path in sorted(self._short, key=len, reverse=True):
+            text = _replace_path(text, path, self._short[path])
+        return self._without_home(text)
+
+    def _without_home(self, text: str) -> str:
+        return _replace_path(text, self._home, "~") if self._home else text
+
+
+def _unique_end(parts: tuple[str, ...], others: set[tuple[str, ...]]) -> str:
+    count = 1
+    while any(other[-count:] == parts[-count:] for other in others):
+        count += 1
+    return PureWindowsPath(*parts[-count:]).as_posix()
+
+
+def _replace_path(text: str, path: str, short: str) -> str:
+    return re.sub(rf"(?<![\w.~-]){re.escape(path)}(?![\w-])", lambda _: short, text)
