@@ -3,7 +3,10 @@
 import pytest
 
 from snugtune.data.tokens import encoder
+from snugtune.data.tokens.limits import check_limits
 from snugtune.spec.errors import InputError
+from snugtune.spec.job import Job
+from snugtune.spec.model_facts import ModelFacts
 
 END = 1
 
@@ -72,6 +75,13 @@ def test_a_limit_beyond_the_models_positions(bench):
         bench.prepare("gpt2", [("q", "a")], max_length=1025)
     prepared = bench.prepare(bench.model(max_positions=64), [("q", "a")], max_length=65)
     assert bench.findings(prepared)["beyond-model-length"].severity == "warning"
+
+
+@pytest.mark.parametrize(("scaling", "factor"), [(None, 3), (2, 5)])
+def test_the_fix_for_a_long_limit_gives_the_rope_scaling_that_covers_it(scaling, factor):
+    facts = ModelFacts(model_type="test", is_seq2seq=False, vocab_size=9, max_positions=64)
+    (finding,) = check_limits(Job(model="m", max_length=150, rope_scaling=scaling), facts)
+    assert f"--rope-scaling {factor}" in finding.fix and "--max-length" not in finding.message
 
 
 @pytest.mark.parametrize("kind", ["byte_level", "word_level"])

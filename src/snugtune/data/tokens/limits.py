@@ -1,5 +1,6 @@
 """How long an example may be."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ _ORDINARY_CAUSAL = 2048
 _ORDINARY_SEQ2SEQ = 1024
 _DOCUMENT_WINDOW = 1024
 _ROUND_TO = 16
+_MOST_ROPE_SCALING = 1024
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Limits:
 
 
 def check_limits(job: Job, model: ModelFacts) -> list[Finding]:
-    """Judge the limits that the user gave, before any data is read."""
+    """Judge the job's limits, which needs no data."""
     findings = []
     given = {"--max-length": job.max_length}
     if model.is_seq2seq:
@@ -46,12 +48,23 @@ def check_limits(job: Job, model: ModelFacts) -> list[Finding]:
             raise InputError(
                 f"{flag} is {limit}, but this model has only {model.max_positions} positions.", fix
             )
+        # It names no flag, since the length may be the one that `--longest` found.
         message = (
-            f"{flag} is {limit}, but this model was built for {model.max_positions} tokens, "
-            "and reads anything beyond them badly."
+            f"{'Examples' if flag == '--max-length' else 'Answers'} may have {limit:,} tokens, "
+            f"but this model was built for {model.max_positions:,}, and reads anything beyond them badly."
         )
+        fix += _how_to_stretch(limit / model.max_positions, job)
         findings.append(Finding(code="beyond-model-length", severity="warning", message=message, fix=fix))
     return findings
+
+
+def _how_to_stretch(ratio: float, job: Job) -> str:
+    # The model's length already includes the job's own scaling.
+    scaling = job.rope_scaling or 1
+    if (factor := math.ceil(ratio * scaling)) > _MOST_ROPE_SCALING:
+        return ""
+    unless = "" if scaling > 1 else ", unless its config already scales them"
+    return f" Or stretch its rotary positions with --rope-scaling {factor}{unless}."
 
 
 def choose_limits(job: Job, model: ModelFacts, tables: list[NDArray[Any]]) -> Limits:
