@@ -10,8 +10,6 @@ from tiny import save_tiny_model
 import snugtune
 from snugtune.planner.allocator import CUDA_CONTEXT, MIB
 from snugtune.spec.hardware import Hardware
-from snugtune.spec.plan import Plan
-from snugtune.spec.setup import Setup
 from snugtune.trainer.budget import Budget, OutOfMemoryError
 
 GIB = 2**30
@@ -33,12 +31,11 @@ def shares(monkeypatch):
     return shares
 
 
-def budget_on(card, memory_bytes, **modelled):
+def budget_on(card, memory_bytes, context_bytes=None):
     hardware = Hardware(
         name="Card", kind="cuda", device=f"cuda:{card}", memory_bytes=memory_bytes, ram_bytes=None, os="linux"
     )
-    figures = {"fits": True, "steps": 0, "tokens": 0, "max_length": 0}
-    return Budget.of(Plan(**figures, hardware=hardware, setup=Setup(), modelled=modelled))
+    return Budget.of(hardware, None, context_bytes)
 
 
 def test_each_card_of_a_split_model_gets_its_own_cap_and_its_earlier_one_back(shares):
@@ -50,7 +47,7 @@ def test_each_card_of_a_split_model_gets_its_own_cap_and_its_earlier_one_back(sh
 
 
 def test_the_cap_leaves_room_for_all_that_the_plan_puts_outside_the_allocator(shares):
-    budget = budget_on(0, 5 * GIB, **{"CUDA context": GIB})
+    budget = budget_on(0, 5 * GIB, context_bytes=GIB)
     with budget.kept():
         assert (shares[0], budget.peak_bytes()) == (0.5, 2 * GIB)
 

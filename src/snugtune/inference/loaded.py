@@ -18,7 +18,6 @@ from snugtune.planner.stating import machines_of
 from snugtune.spec.errors import DoesNotFitError, InputError
 from snugtune.spec.job import Job
 from snugtune.spec.machine import Machine
-from snugtune.spec.plan import Plan
 from snugtune.spec.units import format_size
 from snugtune.trainer.budget import Budget
 from snugtune.use.generate import Generator
@@ -95,17 +94,7 @@ class Usable:
         serving, source = self.serving, self.saved.source
         devices = [Device.named(each.device or "cpu") for each in serving.devices]
         self._budgets = [
-            Budget.of(
-                Plan(
-                    fits=True,
-                    peak_bytes=peak,
-                    steps=0,
-                    tokens=0,
-                    max_length=0,
-                    hardware=each,
-                    setup=serving.setup,
-                )
-            )
+            Budget.of(each, peak)
             for each, peak in zip(serving.devices, serving.peak_bytes, strict=True)
             if peak
         ]

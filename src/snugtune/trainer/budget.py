@@ -13,7 +13,7 @@ from snugtune.monitor.system import peak_resident_bytes
 from snugtune.planner import heap, host
 from snugtune.planner.allocator import CUDA_CONTEXT
 from snugtune.spec.errors import SnugtuneError
-from snugtune.spec.plan import Plan
+from snugtune.spec.hardware import Hardware
 from snugtune.spec.units import format_size
 
 # A process cannot touch fresh pages faster than this, which says how soon it could pass a limit.
@@ -43,14 +43,18 @@ class Budget:
     """For a device whose memory is the process's own. A thread gives the heap's holes back when they grow
     past what the plan allows them."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, hardware: Hardware, planned_bytes: int | None) -> None:
+        self._limit = hardware.memory_bytes
+        self._planned = planned_bytes or hardware.memory_bytes
         self._reserve: mmap.mmap | None = None
         self._is_over = threading.Event()
 
     @staticmethod
-    def of(plan: Plan) -> "Budget":
-        return CudaBudget(plan) if plan.hardware.kind == "cuda" else Budget(plan)
+    def of(hardware: Hardware, planned_bytes: int | None, context_bytes: int | None = None) -> "Budget":
+        """`context_bytes` is what a card's allocator does not count. With an engine, that includes NCCL's buffers."""
+        if hardware.kind == "cuda":
+            return CudaBudget(hardware, planned_bytes, context_bytes or CUDA_CONTEXT)
+        return Budget(hardware, planned_bytes)
 
     @contextmanager
     def kept(self) -> Iterator[None]:
@@ -63,10 +67,9 @@ class Budget:
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            allowed = self._plan.peak_bytes or self._plan.hardware.memory_bytes
             raise OutOfMemoryError(
-                f"The run ran out of memory, although it was planned to need {format_size(allowed)}.",
-                f"Close other programs, or plan for less: --memory {0.85 * allowed / 2**30:.2f}GiB",
+                f"The run ran out of memory, although it was planned to need {format_size(self._planned)}.",
+                f"Close other programs, or plan for less: --memory {0.85 * self._planned / 2**30:.2f}GiB",
             ) from error
         finally:
             self.free_reserve()
@@ -97,23 +100,21 @@ class Budget:
         heap.release()
 
     def _keep_under_ceiling(self) -> None:
-        limit = self._plan.hardware.memory_bytes
-        ceiling = min(limit - _MARGIN_BYTES, 1.06 * (self._plan.peak_bytes or limit))
+        ceiling = min(self._limit - _MARGIN_BYTES, 1.06 * self._planned)
         wait = 0.0
         while not self._is_over.wait(min(_LONGEST_WAIT, max(_SHORTEST_WAIT, wait))):
             if host.resident_bytes() > ceiling:
                 heap.release()
-            wait = (min(limit, 1.03 * ceiling) - host.resident_bytes()) / _FASTEST_GROWTH
+            wait = (min(self._limit, 1.03 * ceiling) - host.resident_bytes()) / _FASTEST_GROWTH
 
 
 class CudaBudget(Budget):
     """Capping the allocator turns a silent spill into system RAM, on Windows and WSL, into an error."""
 
-    def __init__(self, plan: Plan) -> None:
-        super().__init__(plan)
-        self._card = torch.device(plan.hardware.device or "cuda:0").index
-        # What the allocator does not count. With an engine, that includes NCCL's buffers.
-        self._outside = plan.modelled.get("CUDA context", CUDA_CONTEXT)
+    def __init__(self, hardware: Hardware, planned_bytes: int | None, context_bytes: int) -> None:
+        super().__init__(hardware, planned_bytes)
+        self._card = torch.device(hardware.device or "cuda:0").index
+        self._outside = context_bytes
 
     def give_back(self) -> None:
         torch.cuda.empty_cache()
@@ -128,7 +129,7 @@ class CudaBudget(Budget):
         torch.cuda.set_device(self._card)
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self._card)
-        share = (self._plan.hardware.memory_bytes - self._outside) / torch.cuda.mem_get_info(self._card)[1]
+        share = (self._limit - self._outside) / torch.cuda.mem_get_info(self._card)[1]
         self._earlier_share = torch.cuda.get_per_process_memory_fraction(self._card)
         torch.cuda.set_per_process_memory_fraction(min(1.0, share), self._card)
 

@@ -55,7 +55,7 @@ def run(
             # Without its traceback, which holds the model.
             failure = OutOfMemoryError(error.message, error.fix)
         gc.collect()
-        Budget.of(order.plan).give_back()
+        Budget.of(order.plan.hardware, order.plan.peak_bytes).give_back()
         # Under torchrun the other processes are not ours to start again.
         if leader or (leaner := plan_leaner(problem, order.plan)) is None:
             raise failure
@@ -73,7 +73,7 @@ def _attempt(order: Order, problem: Problem, data: Prepared, emit: Emit) -> RunS
     plan = order.plan
     if plan.setup.engine == "local":
         work = Work(order, problem.source, data, problem.workload, Group(), emit)
-        return work.do(Device.named(plan.hardware.device or "cpu"), Budget.of(plan))
+        return work.do(Device.named(plan.hardware.device or "cpu"), Budget.of(plan.hardware, plan.peak_bytes))
     # Not every build of torch has what this imports.
     from snugtune.trainer.ranks.launching import launch
 

@@ -139,7 +139,7 @@ def _serve(
             world_size=place.size,
             timeout=LONGEST_WAIT,
         )
-        budget = Budget.of(order.plan.model_copy(update={"hardware": hardware}))
+        budget = Budget.of(hardware, order.plan.peak_bytes, order.plan.modelled.get("CUDA context"))
         state = Work(order, source, data, workload, group, emit).do(device, budget)
     dist.destroy_process_group()
     return state
