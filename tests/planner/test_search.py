@@ -1,6 +1,9 @@
 """The planner's answers, for model shapes written here and for the published ones."""
 
 import json
+import re
+from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -68,6 +71,38 @@ def test_auto_quantizes_only_when_the_exact_choice_fails_or_is_over_twice_as_slo
         and quick.setup.quantize != "none"
         and slow.seconds > 2 * quick.seconds
     )
+
+
+def test_after_a_miss_in_the_full_trace_the_next_most_exact_is_taken(shaped, monkeypatch):
+    def exact(pricer, setup):
+        rough = pricer.rough(setup)
+        extra = GIB * (setup.quantize == "none")
+        return replace(rough, modelled=rough.modelled | {"unseen": extra}, excess=rough.excess + extra)
+
+    monkeypatch.setattr(pricing.Pricer, "exact", exact)
+    pins = {"streamed_layers": 0, "checkpointed_layers": 0}
+    options = {"gpu": "RTX3090", "memory": "3GiB", "max_length": 16, "batch_size": 1, "set": pins}
+    plan = snugtune.plan(shaped(LLAMA), **options)
+    assert (plan.fits, plan.setup.quantize, plan.setup.optimizer) == (True, "int8", "adamw")
+    reasons = [rival.reason for rival in plan.rejected if rival.setup.quantize == "none"]
+    assert reasons and all("over the budget" in reason for reason in reasons)
+
+
+def test_rivals_are_priced_on_one_scale_and_differ_in_earnest(shaped, monkeypatch):
+    def exact(pricer, setup):
+        rough = pricer.rough(setup)
+        return replace(rough, modelled=rough.modelled | {"unseen": GIB // 4}, excess=rough.excess + GIB // 4)
+
+    monkeypatch.setattr(pricing.Pricer, "exact", exact)
+    options = {"gpu": "RTX3090", "memory": "3GiB", "ram": "64GB", "batch_size": 1, "max_length": 2048}
+    plan = snugtune.plan(shaped(LLAMA), **options, quantize="none", set={"loss_chunk": 256})
+    assert not plan.setup.streamed_layers and {rival.setup.stream_from for rival in plan.rejected} == {"ram"}
+    needs = sorted(
+        (rival.setup.checkpointed_layers, float(re.search(r"needs \D*([\d.]+) GiB", rival.reason)[1]))
+        for rival in plan.rejected
+        if rival.setup.differences(plan.setup).keys() == {"checkpointed_layers"}
+    )
+    assert len(needs) > 1 and all(more > less for (_, more), (_, less) in pairwise(needs))
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,13 @@
 """A plan in words: one sentence for each choice, the nearest rivals, and what to beware of."""
 
+import math
 from collections.abc import Iterator
 
 from snugtune.models.families.registry import FAMILIES, why_no_fast_path
 from snugtune.planner.advice.pinned import advice
 from snugtune.planner.estimate import Estimate
 from snugtune.planner.problem import Problem
-from snugtune.planner.search import Search
+from snugtune.planner.search import NOTICEABLE, Search
 from snugtune.planner.variants import VARIANT_FIELDS, matmul_rate
 from snugtune.spec.findings import Finding
 from snugtune.spec.plan import Plan, Rejected
@@ -14,6 +15,8 @@ from snugtune.spec.setup import DTYPE_BYTES, Setup
 from snugtune.spec.units import format_duration, format_size
 
 _MOST_RIVALS = 6
+# A share of the time that would be written as 0%.
+_SAME_TIME = 0.005
 _WHY_ENGINE = {
     "ddp": "since a whole copy fits each device, and then only gradients travel",
     "fsdp": "since a whole copy on each device does not fit, or leaves too little room",
@@ -91,25 +94,20 @@ def _choices(chosen: Estimate, search: Search) -> Iterator[tuple[str, str, str]]
 
 def rivals(chosen: Estimate, search: Search) -> list[Rejected]:
     """Setups that look quicker or more exact, nearest first, and then slower ones."""
-    hardware, start = search.problem.hardware, _start(chosen.setup, search)
+    start, seconds = _start(chosen.setup, search), search.pricer.rough(chosen.setup).seconds
     found: list[tuple[bool, int, Rejected]] = []
-    seconds = search.pricer.rough(chosen.setup).seconds
-    for rival in search.weighed.values():
-        rival_seconds = search.pricer.rough(rival.setup).seconds
-        if rival.peak_bytes > hardware.memory_bytes:
-            reason = f"needs {format_size(rival.peak_bytes)}, over the budget of {format_size(hardware.memory_bytes)}"
-        elif not rival.fits:
-            reason = f"needs {format_size(rival.host_ram_bytes)} of host RAM"
-        elif rival_seconds >= seconds:
-            reason = f"takes {rival_seconds / seconds - 1:.0%} longer"
-        elif rival.setup.dtype != chosen.setup.dtype or _start(rival.setup, search) != start:
-            reason = (
-                f"takes {1 - rival_seconds / seconds:.0%} less time, too small a gain for being less exact"
-            )
-        else:
-            reason = "is about as quick, and nearer the budget"
-        if distance := len(rival.setup.differences(chosen.setup)):
-            found.append((rival_seconds >= seconds, distance, Rejected(setup=rival.setup, reason=reason)))
+    shown = {chosen.setup}
+    # A setup's full trace comes before any twin's rough price.
+    for rival in (search.confirmed | search.weighed).values():
+        setup = rival.setup
+        if not setup.streamed_layers:
+            setup = setup.model_copy(update={"stream_from": chosen.setup.stream_from})
+        if setup in shown:
+            continue
+        shown.add(setup)
+        gain = 1 - search.pricer.rough(rival.setup).seconds / seconds
+        reason = _why_too_large(rival, search) or _why_passed_over(rival.setup, gain, chosen.setup, search)
+        found.append((gain <= 0, len(setup.differences(chosen.setup)), Rejected(setup=setup, reason=reason)))
     for refused in search.refused:
         changes = refused.setup.differences(start)
         if len(changes) == 1 and "this device" not in refused.reason:
@@ -117,6 +115,55 @@ def rivals(chosen: Estimate, search: Search) -> list[Rejected]:
                 (False, 2, Rejected(setup=chosen.setup.model_copy(update=changes), reason=refused.reason))
             )
     return [rejected for *_, rejected in sorted(found, key=lambda entry: entry[:2])[:_MOST_RIVALS]]
+
+
+def _why_too_large(rival: Estimate, search: Search) -> str | None:
+    hardware, peak = search.problem.hardware, _likely_peak(rival, search)
+    if peak > hardware.memory_bytes:
+        about = "" if rival.setup in search.confirmed else "about "
+        return f"needs {about}{format_size(peak)}, over the budget of {format_size(hardware.memory_bytes)}"
+    if rival.host_ram_bytes > (hardware.ram_bytes or math.inf):
+        return f"needs {format_size(rival.host_ram_bytes)} of host RAM"
+    return None
+
+
+def _likely_peak(rival: Estimate, search: Search) -> int:
+    """A rough price takes on the error of the most alike full trace, so that the two can stand in one list."""
+    rough = search.pricer.rough
+    alike = [
+        each
+        for each in search.confirmed.values()
+        if not each.setup.differences(rival.setup).keys() & set(VARIANT_FIELDS)
+    ]
+    if not alike or rival.setup in search.confirmed:
+        return rival.peak_bytes
+    nearest = min(
+        alike,
+        key=lambda each: (
+            len(each.setup.differences(rival.setup)),
+            abs(rough(each.setup).peak_bytes - rival.peak_bytes),
+        ),
+    )
+    return rival.peak_bytes + search.rough_error(nearest.setup)
+
+
+def _why_passed_over(rival: Setup, gain: float, chosen: Setup, search: Search) -> str:
+    """For a rival that seems to fit. `gain` is the share of the time that it would save."""
+    start = _start(rival, search)
+    if start in search.missed:
+        return "fits by a rough price, but setups like it did not when traced in full"
+    if gain <= -_SAME_TIME:
+        return f"takes {-gain:.0%} longer"
+    # A dtype that the search ruled out beforehand has no variant.
+    departures = {each.setup: each.departure for each in search.variants}
+    is_less_exact = departures.get(start, math.inf) > departures.get(_start(chosen, search), math.inf)
+    if is_less_exact and gain < _SAME_TIME:
+        return "is no quicker, and less exact"
+    if is_less_exact:
+        return f"takes {gain:.0%} less time, too small a gain for being less exact"
+    if gain < 1 - 1 / NOTICEABLE:
+        return "is about as quick"
+    return f"takes {gain:.0%} less time by a rough price, but is not sure to fit"
 
 
 def findings(setup: Setup, problem: Problem) -> Iterator[Finding]:

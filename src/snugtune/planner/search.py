@@ -23,7 +23,7 @@ _PRICE_OF_EXACTNESS = 2
 WORTH_ROUNDING_SECONDS, _WORTH_ROUNDING_SHARE = 60, 0.1
 _MOST_CORRECTIONS = 3
 # Times closer than this count as equal, and then the simpler setup wins.
-_NOTICEABLE = 1.04
+NOTICEABLE = 1.04
 _COUNTS = ("checkpointed_layers", "streamed_layers")
 _LEAST_STATE_BYTES = {"adamw": 4, "adamw8bit": 2, "adafactor": 0}
 
@@ -47,6 +47,11 @@ class Search:
         self.problem, self.pricer = problem, Pricer(problem)
         # The setups that were weighed, for the explanation.
         self.weighed: dict[Setup, Estimate] = {}
+        # Those of them that were traced in full, and the variants of which none fitted then.
+        self.confirmed: dict[Setup, Estimate] = {}
+        self.missed: set[Setup] = set()
+        # The variants that were not tried, since a candidate was good enough.
+        self._spared: list[Setup] = []
         for name in ("checkpointed_layers", "streamed_layers"):
             if problem.pins.get(name, 0) > self.pricer.layers:
                 raise InputError(
@@ -58,18 +63,35 @@ class Search:
     def best(self) -> Estimate:
         """Traced in full. If nothing fits, the setup that comes nearest."""
         checked = (self._checked(each.start, each.estimate) for each in self.candidates)
-        return next(filter(None, checked), None) or self.pricer.exact(self.leanest().setup)
+        return next(filter(None, checked), None) or self._next_best() or self._exact(self.leanest().setup)
+
+    def _next_best(self) -> Estimate | None:
+        """After every candidate has missed, the most exact that fits of the variants that they had spared."""
+        for start in self._spared:
+            # The allocator's share of the error is partly luck, so only the least of it is counted on.
+            error = min(map(self.rough_error, self.confirmed))
+            has_room = self._leanest_of(start).peak_bytes + error <= self.problem.hardware.memory_bytes
+            if has_room and (fitted := self._fit(start, error)) and (checked := self._checked(start, fitted)):
+                return checked
+            self.missed.add(start)
+        return None
+
+    def rough_error(self, setup: Setup) -> int:
+        """The bytes by which a confirmed setup's full trace was over its rough price."""
+        return self.confirmed[setup].peak_bytes - self.pricer.rough(setup).peak_bytes
 
     @cached_property
     def candidates(self) -> list[Candidate]:
         """By rough estimates, the best first."""
         unhindered = self._rough(rungs(self.variants[0].setup, self.problem)[0])
         found: list[Candidate] = []
-        for departure, start in self._promising():
+        promising = self._promising()
+        for place, (departure, start) in enumerate(promising):
             # Nothing is quicker than the unhindered setup, so at this point no less exact variant can win.
             quickest = min((each.estimate.seconds for each in found), default=math.inf)
             is_less_exact = bool(found) and departure > found[-1].departure
             if quickest <= (_PRICE_OF_EXACTNESS if is_less_exact else 1.02) * unhindered.seconds:
+                self._spared = [each.setup for each in promising[place:]]
                 break
             if self._could_hold_weights(start, unhindered) and (fitted := self._fit(start)):
                 found.append(Candidate(departure, fitted, start))
@@ -127,36 +149,38 @@ class Search:
         for counts in (_COUNTS[:1], _COUNTS):
             best: Estimate | None = None
             for rung in ladder:
-                options = [self._settle(each, counts, correction) for each in self._placements(rung)]
+                options = [self._settle(each, counts, correction) for each in self._placements(rung, counts)]
                 fastest = min(filter(None, options), key=lambda each: each.seconds, default=None)
                 if fastest is None:
                     is_hopeless = rung is ladder[0] and not any(
                         self._settle(each, counts, correction)
                         for last in ladder[-2:]
-                        for each in self._placements(last)
+                        for each in self._placements(last, counts)
                     )
                     if is_hopeless:
                         break
                     continue
                 # Time falls along the ladder while leaner rungs spare checkpointing or streaming, then rises.
-                if best is not None and fastest.seconds > _NOTICEABLE * best.seconds:
+                if best is not None and fastest.seconds > NOTICEABLE * best.seconds:
                     break
-                best = fastest if best is None or _NOTICEABLE * fastest.seconds < best.seconds else best
+                best = fastest if best is None or NOTICEABLE * fastest.seconds < best.seconds else best
                 if fastest.setup == rung or (len(counts) > 1 and best is not fastest):
                     break
             if best is not None:
                 return best
         return None
 
-    def _placements(self, rung: Setup) -> Iterator[Setup]:
+    def _placements(self, rung: Setup, counts: tuple[str, ...]) -> Iterator[Setup]:
         yield rung
         other: dict[str, Any] = {"allocator": "lean"} if self.problem.is_cpu else {"stream_from": "disk"}
-        if (
-            not other.keys() & self.problem.pins.keys()
-            and other.items() - dict(rung).items()
-            and (self.problem.is_cpu or self.problem.hardware.ram_bytes)
+        if other.keys() & self.problem.pins.keys() or not other.items() - dict(rung).items():
+            return
+        placed = rung.model_copy(update=other)
+        # Where layers stream from makes no difference unless some can.
+        if self.problem.is_cpu or (
+            self.problem.hardware.ram_bytes and self._maxed(placed, counts)[0].streamed_layers
         ):
-            yield rung.model_copy(update=other)
+            yield placed
 
     def _settle(self, rung: Setup, counts: tuple[str, ...], correction: int) -> Estimate | None:
         """With the fewest layers checkpointed that fit, or with all of them and the fewest streamed."""
@@ -196,8 +220,8 @@ class Search:
         setups = [
             self._maxed(each, counts)[0]
             for rung in lasts
-            for each in self._placements(rung)
             for counts in (_COUNTS[:1], _COUNTS)
+            for each in self._placements(rung, counts)
         ]
         return min(map(self._rough, setups), key=lambda each: each.excess)
 
@@ -208,19 +232,23 @@ class Search:
         candidate: Estimate | None = rough
         while candidate is not None and candidate.setup not in seen and len(seen) < _MOST_CORRECTIONS:
             seen.add(candidate.setup)
-            exact = self.weighed[candidate.setup] = self.pricer.exact(candidate.setup)
+            exact = self._exact(candidate.setup)
             if exact.fits and (best is None or exact.seconds < best.seconds):
                 best = exact
             # Each miss widens the allowance, so that the search ends on the safe side.
             widening = 0 if best else (len(seen) - 1) * exact.excess
-            candidate = self._fit(
-                start, exact.peak_bytes - self.pricer.rough(exact.setup).peak_bytes + widening
-            )
+            candidate = self._fit(start, self.rough_error(exact.setup) + widening)
             if best and candidate and candidate.seconds > 0.98 * self.pricer.rough(best.setup).seconds:
                 break
-        if best is None and (leanest := self.pricer.exact(self._leanest_of(start).setup)).fits:
+        if best is None and (leanest := self._exact(self._leanest_of(start).setup)).fits:
             return leanest
+        if best is None:
+            self.missed.add(start)
         return best
+
+    def _exact(self, setup: Setup) -> Estimate:
+        priced = self.weighed[setup] = self.confirmed[setup] = self.pricer.exact(setup)
+        return priced
 
     def _rough(self, setup: Setup) -> Estimate:
         priced = self.pricer.rough(setup)
