@@ -2,8 +2,10 @@
 # from huggingface.co/datasets/OpenAssistant/oasst1, as conversations or as its raw messages or trees. Run:
 #     snugtune train examples/chat.yaml oasst_train.jsonl
 model: HuggingFaceTB/SmolLM2-135M
-max_length: 384
-batch_size: 4
+# Short conversations, whole: a cut answer has no end token, and short ones show the most endings for their time.
+max_length: 192
+drop_long: true
+batch_size: 8
 # A short run, which needs a higher rate than the default. Pass --epochs and --lr 2e-4 for a whole one.
-max_steps: 24
+max_steps: 32
 lr: 0.001

@@ -30,6 +30,7 @@ DATA = [
     Flag("tokenizer", str, "Where the tokenizer is, when MODEL has none.", "NAME"),
     Flag("eval_data", str, "Held-out data. Default: a seeded split of DATA.", "FILE"),
     Flag("eval", bool, "Hold examples out, and compare with the base model. Default: yes."),
+    Flag("drop_long", bool, "Leave out training examples that are over a limit, in place of cutting them."),
     Flag("skip_bad_rows", bool, "Count broken rows and go on, in place of stopping."),
     Flag("repair_tokenizer", bool, "Give tokens to characters that the tokenizer loses. Default: yes."),
     Flag(

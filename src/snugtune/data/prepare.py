@@ -84,7 +84,9 @@ def prepare(job: Job, model: ModelFacts, *, show: int = 0) -> Prepared:
     before, after = encoder.frame()
     fitted: list[Fitted] = []
     for part, store in zip(parts, stores, strict=True):
-        fitted.append(fit(store, limits, (len(before), len(after)), model, part.name))
+        fitted.append(
+            fit(store, limits, (len(before), len(after)), model, part.name, job.drop_long and not fitted)
+        )
         require_examples(fitted[-1].store, part, fitted[-1].findings)
         findings += fitted[-1].findings
 

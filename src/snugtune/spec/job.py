@@ -24,6 +24,7 @@ class Job(Spec):
     repair_tokenizer: bool = True
     max_length: Annotated[int, Field(ge=2, le=2**24)] | None = None
     max_target_length: Annotated[int, Field(ge=1, le=2**24)] | None = None
+    drop_long: bool = False
     eval: bool = True
     eval_data: str | None = None
 

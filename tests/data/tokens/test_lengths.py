@@ -38,6 +38,17 @@ def test_a_cut_answer_has_no_end_token_and_its_neighbours_are_untouched(bench):
     assert (prepared.report.truncated, prepared.report.dropped) == (1, 0)
 
 
+@pytest.mark.parametrize("model", ["word_level", "flan"])
+def test_long_examples_can_be_left_out_in_place_of_cut(bench, model):
+    rows = [("red", "green"), ("red", words(20, "blue")), ("green", "red")]
+    limits = {"max_target_length": 10} if model == "flan" else {"max_length": 10}
+    prepared = bench.prepare(model if model == "flan" else bench.model(model), rows, drop_long=True, **limits)
+
+    assert [text.split("<")[0].strip() for text in bench.trained(prepared)] == ["green", "red"]
+    assert (prepared.report.truncated, prepared.report.dropped) == (0, 1)
+    assert bench.findings(prepared)["dropped-long"].severity == "note"
+
+
 def test_a_source_is_cut_apart_from_its_target(bench):
     rows = [(words(300), "blue blue blue"), ("red", words(9, "green")), ("red", "blue")]
     prepared = bench.prepare("flan", rows, max_length=64, max_target_length=4)

@@ -27,7 +27,14 @@ class Fitted:
     findings: list[Finding] = field(default_factory=list)
 
 
-def fit(whole: Store, limits: Limits, frame: tuple[int, int], model: ModelFacts, subject: str) -> Fitted:
+def fit(
+    whole: Store,
+    limits: Limits,
+    frame: tuple[int, int],
+    model: ModelFacts,
+    subject: str,
+    drop_long: bool = False,
+) -> Fitted:
     """`frame` counts the special tokens that the tokenizer puts before and after a text."""
     table = whole.table
     if limits.max_target_length is None:
@@ -37,19 +44,21 @@ def fit(whole: Store, limits: Limits, frame: tuple[int, int], model: ModelFacts,
         too_long = (table["source_length"] > limits.max_length) | (targets > limits.max_target_length)
     if not too_long.any():
         return Fitted(whole)
-    cutter = _Cutter(whole, limits, frame)
-    store = cached(key_of(whole.key, limits), lambda writer: cutter.write(too_long, writer))
+    cutter = _Cutter(whole, limits, frame, drop_long)
+    store = cached(key_of(whole.key, limits, drop_long), lambda writer: cutter.write(too_long, writer))
     outcomes = store.notes
     findings = [
         _finding(outcome, table[rows], limits, model, subject) for outcome, rows in outcomes.items() if rows
     ]
     truncated = len({*outcomes["truncated"], *outcomes["source-truncated"], *outcomes["target-truncated"]})
-    return Fitted(store, truncated, len(outcomes["answer-cut-away"]), findings)
+    return Fitted(
+        store, truncated, len(outcomes["answer-cut-away"]) + len(outcomes["dropped-long"]), findings
+    )
 
 
 class _Cutter:
-    def __init__(self, whole: Store, limits: Limits, frame: tuple[int, int]) -> None:
-        self._whole, self._limits = whole, limits
+    def __init__(self, whole: Store, limits: Limits, frame: tuple[int, int], drop_long: bool) -> None:
+        self._whole, self._limits, self._drop_long = whole, limits, drop_long
         self._before, self._after = frame
         self._outcomes: dict[str, list[int]] = {}
 
@@ -78,6 +87,8 @@ class _Cutter:
         if kind == Kind.DOCUMENT:
             self._outcomes["split-into-windows"].append(row)
             yield from self._windows(tokens)
+        elif self._drop_long and (kind != Kind.CONVERSATION or trained[limit:].any()):
+            self._outcomes["dropped-long"].append(row)
         elif kind != Kind.CONVERSATION:
             yield self._cut_pair(row, tokens)
         elif not trained[:limit].any():
@@ -123,6 +134,7 @@ def cut_source(source: NDArray[Any], limit: int, frame: tuple[int, int], has_his
 
 _OUTCOMES = {
     "answer-cut-away": "{count} dropped, since the limit of {limit} tokens leaves nothing of the answer",
+    "dropped-long": "{count} over the limit, and left out as --drop-long asks",
     "truncated": "{count} cut at {limit} tokens, losing the end of an answer or later turns",
     "source-truncated": "{count} cut to {limit} tokens of source, with the answer kept",
     "target-truncated": "{count} cut to {limit} tokens of answer, with no end token",
@@ -141,7 +153,7 @@ def _finding(outcome: str, rows: NDArray[Any], limits: Limits, model: ModelFacts
     count = f"{counted(len(rows), 'document' if is_document else 'example')} of {subject}"
     verb, line = "was" if len(rows) == 1 else "were", int(rows["line"][0])
     message = _OUTCOMES[outcome].format(count=f"{count} {verb}", limit=limit)
-    if is_document:
+    if is_document or outcome == "dropped-long":
         return Finding(code=outcome, severity="note", message=f"{message}.")
     needed = int(lengths.max())
     fix = f"{flag} {needed} keeps {'it' if len(rows) == 1 else 'them'} whole."
