@@ -37,7 +37,9 @@ def usable_ram_bytes(root: Path = Path("/")) -> int:
 
 def usable_cores(root: Path = Path("/")) -> int:
     cores = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
+    # Under these, OpenMP has narrowed this thread to one core, and has itself counted those that the process may use.
+    is_bound = any(name in os.environ for name in ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"))
+    if hasattr(os, "sched_getaffinity") and not is_bound:
         cores.append(len(os.sched_getaffinity(0)))
     for group in _control_groups(root, "cpu"):
         quota = _number(group / "cpu.max") or _number(group / "cpu.cfs_quota_us")
