@@ -30,12 +30,18 @@ def shared():
     return folder
 
 
+def pytest_configure(config):
+    # The other tests expect a CPU, also on a machine that has a card.
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+            pytest.skip("needs a CUDA device, and `-m gpu`")
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from snugtune.data.corpus import Corpus
-from snugtune.data.packing import Batch, pack
+from snugtune.data.packing import share_of
 from snugtune.models.assemble import assemble
 from snugtune.models.checkpoint import Checkpoint
 from snugtune.models.source import ModelSource
@@ -100,6 +100,10 @@ CONFIGS = {
 FAST_FAMILIES = [name for name in CONFIGS if name not in ("opt", "bart")]
 
 
+def has_flash():
+    return torch.cuda.get_device_capability() >= (8, 0) and torch.backends.cuda.is_flash_attention_available()
+
+
 def auto_class(config):
     return (
         transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
@@ -149,8 +153,8 @@ def make_corpus(shapes, is_seq2seq, seed=0):
 
 
 def micro_batches(corpus, setup):
-    groups = pack(corpus.sizes, setup.micro_batch_tokens, padded=setup.path == "stock")
-    return [Batch.of(corpus, indices) for indices in groups]
+    rows, padded = np.arange(len(corpus)), setup.path == "stock"
+    return list(share_of(corpus, rows, setup.micro_batch_tokens, padded, 0, 1, setup.shared_prefix))
 
 
 def open_job(folder, **settings):

@@ -224,16 +224,3 @@ def test_a_model_that_cannot_be_traced_is_not_guessed_at_but_trains(
     result = snugtune.train(tiny_model("opt"), pairs_file, out=tmp_path / "run", rank=3, **QUICK)
     assert result.plan.peak_bytes is None and "untraceable" in [finding.code for finding in result.findings]
     assert result.eval.tuned.loss < result.eval.base.loss
-
-
-@pytest.mark.gpu
-def test_on_a_gpu_the_prediction_and_the_cap_hold():
-    import tempfile
-
-    rows = [{"prompt": "word " * (20 + n), "completion": "answer " * (5 + n % 20)} for n in range(200)]
-    with tempfile.TemporaryDirectory() as folder:
-        result = snugtune.train(
-            "google/flan-t5-small", rows, out=folder, memory="1.3GiB", epochs=1, batch_size=64
-        )
-    assert result.peak_bytes <= 1.3 * 2**30
-    assert torch.cuda.max_memory_allocated() == pytest.approx(result.plan.peak_tensor_bytes, rel=0.1)

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import make_corpus
 
-from snugtune.data.packing import Batch, pack
+from snugtune.data.packing import Batch, pack, share_of
 from snugtune.data.schedule import Schedule
 from snugtune.spec.job import Job
 
@@ -35,6 +35,35 @@ def test_a_batch_holds_its_examples_and_its_sizes_alone_give_the_same_layout(sha
     assert batch.token_count == len(corpus.tokens)
     for field in ("lengths", "source_lengths", "trained_at"):
         assert getattr(blank, field).tolist() == getattr(batch, field).tolist()
+
+
+@given(shapes, st.integers(1, 400), st.integers(0, 30))
+def test_a_shared_prefix_is_found_and_counts_once(shapes, limit, shared):
+    corpus = make_corpus([(prompt + shared, answer) for prompt, answer in [*shapes, (1, 1)]], False)
+    corpus.tokens[corpus.offsets[:-1, None] + np.arange(shared)] = 5
+    corpus.tokens[corpus.offsets[-2] + shared] = 0
+    assert corpus.shared_prefix == shared
+    batches = list(share_of(corpus, corpus.rows, limit, False, 0, 1, shared + 3))
+    assert sum(batch.token_count for batch in batches) == len(corpus.tokens)
+    for batch in batches:
+        count = len(batch.lengths)
+        assert count == 1 or (batch.shared == shared and batch.token_count - shared * (count - 1) <= limit)
+
+
+def test_trained_tokens_are_no_part_of_a_shared_prefix():
+    corpus = make_corpus([(9, 3)] * 70 + [(4, 8)], False)
+    corpus.tokens[:] = 5
+    assert corpus.shared_prefix == 4
+
+
+@given(st.lists(st.lists(st.booleans(), min_size=1, max_size=9).filter(any), min_size=1, max_size=9))
+def test_a_causal_model_reads_each_example_up_to_its_last_trained_token(masks):
+    trained = np.concatenate([[False, *mask] for mask in masks])
+    lengths, nothing = np.array([len(mask) + 1 for mask in masks]), np.zeros(0, np.int64)
+    batch = Batch(np.arange(len(trained)), lengths, np.flatnonzero(trained), nothing, nothing)
+    tokens, read, predicting_at = batch.causal_inputs()
+    assert read.tolist() == [len(mask) - mask[::-1].index(True) for mask in masks]
+    assert len(tokens) == read.sum() and (tokens[predicting_at] + 1).tolist() == batch.trained_at.tolist()
 
 
 @given(st.integers(1, 50), st.integers(1, 20), st.integers(0, 99))

@@ -4,7 +4,8 @@ import pytest
 from tiny import CONFIGS, FAST_FAMILIES, make_corpus, make_step, open_job
 
 from snugtune.data.schedule import Schedule
-from snugtune.ops.attention import pattern
+from snugtune.ops import fusing
+from snugtune.ops.attention import kernels, pattern
 from snugtune.planner.trace import record, trace
 from snugtune.planner.workload import Workload
 from snugtune.spec.setup import Setup
@@ -21,6 +22,7 @@ CASES = {
     "stock": ({"path": "stock", "attention": "eager", "micro_batch_tokens": 400}, {}),
     "fused attention": ({"attention": "cpu"}, {}),
     "onednn": ({"matmul": "onednn"}, {}),
+    "joined": ({**BF16, "join_projections": True, "micro_batch_tokens": 200}, {}),
     "fp16": ({"dtype": "fp16", "storage": "fp16"}, {}),
     "narrow storage": ({"storage": "bf16"}, {}),
     "nf4": ({"quantize": "nf4"}, {}),
@@ -94,11 +96,21 @@ def test_query_blocks_and_new_rows_do_not_drift(tiny_model, monkeypatch, family)
 def test_gpu_kernels_trace_without_a_gpu(tiny_model, family, kernel, path):
     job, source = open_job(tiny_model(family), dropout=0.1)
     setup = Setup(**BF16, attention=kernel, path=path, checkpointed_layers=1)
+    if path == "fast":
+        setup = setup.model_copy(update={"norm": "cuda", "join_projections": True, "shared_prefix": 4})
     traced = trace(source, job, setup, sample_for(source, setup))
     kinds = {work.kind for _, work, _ in traced.micro_batch}
     assert kernel in kinds
     assert path == "stock" or "batched matmul" not in kinds
     assert not unpriced(traced)
+
+
+@pytest.mark.parametrize("family", ["flan-t5", "llama"])
+def test_fused_work_and_a_shared_prefix_do_not_drift(tiny_model, monkeypatch, family):
+    monkeypatch.setattr(fusing.COMPILER, "failure", "not tried")
+    monkeypatch.setattr(kernels, "_KEY_BLOCK", 16)
+    setup = Setup(compile=True, join_projections=True, attention="cpu", shared_prefix=5 * (family == "llama"))
+    assert_no_drift(tiny_model(family), setup, {})
 
 
 def test_the_tiled_loss_does_not_drift(tiny_model):

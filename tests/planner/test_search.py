@@ -167,6 +167,29 @@ def test_memory_is_linear_in_length(shaped, config, kernel):
     assert peaks[2] - peaks[1] < 2.3 * (peaks[1] - peaks[0])
 
 
+def test_compiling_is_chosen_only_where_it_is_repaid_and_can_run(shaped):
+    def compiles(**options):
+        return snugtune.plan(
+            shaped(LLAMA), **{"gpu": "A100-40GB", "examples": 10**6, **options}
+        ).setup.compile
+
+    assert compiles()
+    assert not compiles(examples=100) and not compiles(os="windows")
+
+
+def test_a_shared_prefix_is_planned_and_trained_as_without_it(tiny_model, tmp_path):
+    rows = [{"prompt": f"{'Answer briefly. ' * 20}{n}?", "completion": str(n * n)} for n in range(16)]
+    shared, plain = (
+        snugtune.train(
+            tiny_model("llama"), rows, out=tmp_path / name, eval=False, epochs=1, batch_size=8, set=pins
+        )
+        for name, pins in (("shared", {}), ("plain", {"shared_prefix": 0}))
+    )
+    assert shared.plan.setup.shared_prefix > 320
+    assert shared.plan.peak_tensor_bytes < plain.plan.peak_tensor_bytes
+    assert shared.losses == pytest.approx(plain.losses, rel=1e-5)
+
+
 def test_evaluation_peaks_no_higher_for_more_rows():
     import numpy as np
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import assert_same, loss_and_gradients, make_corpus, make_step, micro_batches, open_job
+from tiny import assert_same, has_flash, loss_and_gradients, make_corpus, make_step, micro_batches, open_job
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from snugtune.data.packing import Batch
@@ -52,8 +52,8 @@ def test_answers_of_2_and_200_tokens_weigh_the_same_in_one_micro_batch_or_two(ti
 )
 def test_changing_one_example_leaves_its_neighbours_alone(tiny_model, family, kernel):
     dtype, device = "fp16" if kernel == "flash" else "fp32", "cpu" if kernel in ("math", "cpu") else "cuda"
-    if kernel == "flash" and torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("flash attention needs capability 8.0")
+    if kernel == "flash" and not has_flash():
+        pytest.skip("this card or this build of torch has no flash attention")
     network = make_step(
         tiny_model(family), Setup(attention=kernel, dtype=dtype, storage=dtype), device
     ).network

@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
-from tiny import FAST_FAMILIES, assert_same, auto_class, loss_and_gradients, make_corpus, make_step
+from tiny import FAST_FAMILIES, assert_same, auto_class, has_flash, loss_and_gradients, make_corpus, make_step
 
 from snugtune.ops.attention import pattern
 from snugtune.spec.setup import Setup
@@ -130,8 +130,8 @@ def test_the_memory_efficient_kernel_matches(tiny_model, family, setup):
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["llama", "mistral", "phi3", "gpt2", "neox"])
 def test_the_flash_kernel_matches(tiny_model, family):
-    if torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("flash attention needs capability 8.0")
+    if not has_flash():
+        pytest.skip("this card or this build of torch has no flash attention")
     step = make_step(tiny_model(family), Setup(attention="flash", dtype="fp16", storage="fp16"), "cuda")
     assert_same(
         loss_and_gradients(step, corpus_for(step), 256), reference(tiny_model(family)), tolerance=2e-2

@@ -6,6 +6,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+_ROWS_AT_ONCE = 64
+
 
 @dataclass(frozen=True)
 class Corpus:
@@ -40,3 +42,17 @@ class Corpus:
         """For each example: its tokens in all, its source tokens, and its trained tokens."""
         lengths = self.offsets[self.rows + 1] - self.offsets[self.rows]
         return np.stack([lengths, self.source_lengths[self.rows], self.trained_counts[self.rows]], axis=1)
+
+    @cached_property
+    def shared_prefix(self) -> int:
+        """How many tokens, none of them trained, every example of a causal model begins with."""
+        if len(self) < 2 or self.sizes[:, 1].any():
+            return 0
+        first, trained = self.example(0)
+        shared = min(int(trained.argmax()), int(self.sizes[:, 0].min()))
+        for start in range(0, len(self), _ROWS_AT_ONCE):
+            places = self.offsets[self.rows[start : start + _ROWS_AT_ONCE], None] + np.arange(shared)
+            differs = ((self.tokens[places] != first[:shared]) | self.trained[places]).any(0)
+            if not (shared := int(differs.argmax()) if differs.any() else shared):
+                break
+        return shared

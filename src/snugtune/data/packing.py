@@ -25,6 +25,8 @@ class Batch:
     source_lengths: Ints
     # It counts for nothing, and keeps a process in step with others that have more to do.
     is_filler: bool = False
+    # Tokens that every example begins with, and that are computed once.
+    shared: int = 0
 
     @property
     def token_count(self) -> int:
@@ -34,24 +36,36 @@ class Batch:
     def trained_count(self) -> int:
         return len(self.trained_at)
 
-    @classmethod
-    def of(cls, corpus: Corpus, indices: Sequence[int] | Ints) -> "Batch":
-        return cls._join([corpus.example(index) for index in indices], corpus.sizes[indices, 1])
+    def causal_inputs(self) -> tuple[Ints, Ints, Ints]:
+        """Without each example's tokens from its last trained one on, which no prediction reads: the tokens,
+        the examples' lengths, and the places whose predictions are trained."""
+        starts = np.cumsum(self.lengths) - self.lengths
+        example = np.searchsorted(starts, self.trained_at, side="right") - 1
+        positions, lengths = self.trained_at - starts[example], np.zeros_like(self.lengths)
+        np.maximum.at(lengths, example, positions)
+        is_read = np.arange(len(self.tokens)) < np.repeat(starts + lengths, self.lengths)
+        return self.tokens[is_read], lengths, (np.cumsum(lengths) - lengths)[example] + positions - 1
 
     @classmethod
-    def of_sizes(cls, sizes: Ints) -> "Batch":
+    def of(cls, corpus: Corpus, indices: Sequence[int] | Ints, shared: int = 0) -> "Batch":
+        return cls._join([corpus.example(index) for index in indices], corpus.sizes[indices, 1], shared)
+
+    @classmethod
+    def of_sizes(cls, sizes: Ints, shared: int = 0) -> "Batch":
         """A batch of zeros that costs what examples of these sizes (see `Corpus.sizes`) would."""
         examples = [
             (np.zeros(total, np.int32), np.arange(total) >= total - trained) for total, _, trained in sizes
         ]
-        return cls._join(examples, sizes[:, 1])
+        return cls._join(examples, sizes[:, 1], shared)
 
     @classmethod
     def filler(cls, is_seq2seq: bool) -> "Batch":
         return replace(cls.of_sizes(np.array([[2, int(is_seq2seq), 1]])), is_filler=True)
 
     @classmethod
-    def _join(cls, examples: list[tuple[NDArray[np.int32], NDArray[np.bool_]]], cuts: Ints) -> "Batch":
+    def _join(
+        cls, examples: list[tuple[NDArray[np.int32], NDArray[np.bool_]]], cuts: Ints, shared: int
+    ) -> "Batch":
         pairs = list(zip(examples, cuts, strict=True))
         return cls(
             tokens=np.concatenate([ids[cut:] for (ids, _), cut in pairs], dtype=np.int64),
@@ -59,20 +73,22 @@ class Batch:
             trained_at=np.flatnonzero(np.concatenate([trained[cut:] for (_, trained), cut in pairs])),
             source=np.concatenate([ids[:cut] for (ids, _), cut in pairs], dtype=np.int64),
             source_lengths=cuts[cuts > 0].astype(np.int64),
+            shared=shared if len(examples) > 1 else 0,
         )
 
 
-def pack(sizes: Ints, token_limit: int, *, padded: bool = False) -> list[Ints]:
+def pack(sizes: Ints, token_limit: int, *, padded: bool = False, shared: int = 0) -> list[Ints]:
     """Split examples into micro-batches of at most `token_limit` tokens, as indices into `sizes`.
 
     An example over the limit gets a micro-batch to itself. Within each, examples are ordered longest first,
-    so that attention can group neighbours. With `padded`, the limit counts padding too.
+    so that attention can group neighbours. With `padded`, the limit counts padding too. A `shared` prefix
+    counts once.
     """
     totals, sources = sizes[:, 0], sizes[:, 1]
     order = np.lexsort((-totals, -sources))
     if padded:
         return _fill_rectangles(order, sources.tolist(), (totals - sources).tolist(), token_limit)
-    return _fill_evenly(order, totals.tolist(), token_limit)
+    return _fill_evenly(order, (totals - shared).tolist(), max(1, token_limit - shared))
 
 
 def deal(sizes: Ints, hands: int) -> list[Ints]:
@@ -89,13 +105,17 @@ def deal(sizes: Ints, hands: int) -> list[Ints]:
 
 
 def share_of(
-    corpus: Corpus, rows: Ints, token_limit: int, padded: bool, rank: int, ranks: int
+    corpus: Corpus, rows: Ints, token_limit: int, padded: bool, rank: int, ranks: int, shared: int = 0
 ) -> Iterator[Batch]:
     """One process's micro-batches of these rows, with fillers up to the count of the busiest process."""
     shares = [rows[share] for share in deal(corpus.sizes[rows], ranks)]
-    packed = [pack(corpus.sizes[share], token_limit, padded=padded) if len(share) else [] for share in shares]
+    shared = shared and min(shared, corpus.shared_prefix)
+    packed = [
+        pack(corpus.sizes[share], token_limit, padded=padded, shared=shared) if len(share) else []
+        for share in shares
+    ]
     for group in packed[rank]:
-        yield Batch.of(corpus, shares[rank][group])
+        yield Batch.of(corpus, shares[rank][group], shared)
     for _ in range(max(map(len, packed)) - len(packed[rank])):
         yield Batch.filler(is_seq2seq=bool(corpus.sizes[0, 1]))
 

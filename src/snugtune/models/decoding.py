@@ -138,7 +138,7 @@ class _T5Decoder(Decoder):
         for rows, tokens, token_rows, columns in batches:
             encoded_TD = self._encode(tokens, self._lengths[rows])
             for block, cache, device in zip(blocks, self._cross, self._decoder_devices, strict=True):
-                k_THD, v_THD = block.cross.keys_and_values(encoded_TD.to(device.torch))
+                k_THD, v_THD = block.cross.project(encoded_TD.to(device.torch))
                 cache.write(k_THD, v_THD, device.put(token_rows), device.put(columns))
         self._by_distance_HN = self._network.decoder.by_distance(self._limit).to(self._kit.dtype)
         return self.advance([self._network.start_id] * len(prompts))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from snugtune.models.checkpoint import Checkpoint, Entry
+from snugtune.models.families.registry import FAMILIES
 from snugtune.models.source import ModelSource, untie_head
 from snugtune.ops.device import TORCH_DTYPES, Device
 from snugtune.ops.formats import Format, Int8, Nf4, PartSpec, Plain, Shape
@@ -209,13 +210,30 @@ class Loader:
         for name, parameter in model.named_parameters(remove_duplicate=False):
             if ".packed." not in name:
                 owners.setdefault(parameter, []).append(name)
+        places = self._end_to_end({names[0]: parameter for parameter, names in owners.items()})
         for parameter, names in owners.items():
-            (loaded,) = self._parameters(
-                [(tuple(parameter.shape), self._storage)], partial(self._read_tied, names)
-            )
+            if names[0] in places:
+                self._read_tied(names, [loaded := nn.Parameter(places[names[0]], requires_grad=False)])
+            else:
+                (loaded,) = self._parameters(
+                    [(tuple(parameter.shape), self._storage)], partial(self._read_tied, names)
+                )
             for name in names:
                 module, _, attribute = name.rpartition(".")
                 setattr(model.get_submodule(module), attribute, loaded)
+
+    def _end_to_end(self, parameters: dict[str, nn.Parameter]) -> dict[str, Tensor]:
+        """Room for the weights that are multiplied as one, with each group in one block of memory."""
+        places: dict[str, Tensor] = {}
+        groups = FAMILIES[self._source.config.model_type].joined if self._setup.join_projections else ()
+        for group in groups:
+            ending = f".{group[0]}.weight"
+            for owner in [name.removesuffix(ending) for name in parameters if name.endswith(ending)]:
+                names = [f"{owner}.{member}.weight" for member in group]
+                heights = [len(parameters[name]) for name in names]
+                block = self._device.empty((sum(heights), parameters[names[0]].shape[1]), self._storage)
+                places.update(zip(names, block.split(heights), strict=True))
+        return places
 
     def _read_tied(self, names: list[str], targets: Sequence[Tensor]) -> None:
         if self._checkpoint is not None:

@@ -13,6 +13,7 @@ from snugtune.ops.dropout import Dropout, MaskPool
 from snugtune.ops.linear import Adapter
 from snugtune.ops.loss import HeadLoss, NewRows
 from snugtune.ops.matmul import Matmul
+from snugtune.ops.norm import RmsNorm
 from snugtune.spec.job import Job
 from snugtune.spec.setup import Setup
 
@@ -43,6 +44,11 @@ class Kit:
 
     def residual_dropout(self, probability: float) -> Dropout:
         return self.masks.site(probability, self.residual_dtype)
+
+    def rms_norm(
+        self, source: nn.Module, epsilon: float, dtype: torch.dtype, plus_one: bool = False
+    ) -> RmsNorm:
+        return RmsNorm(source, epsilon, dtype, self.setup.norm, plus_one)
 
     def head_loss(self, head: nn.Module, soft_cap: float | None = None) -> HeadLoss:
         return HeadLoss(

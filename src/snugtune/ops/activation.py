@@ -1,62 +1,95 @@
 """A feed-forward's activation, gate and dropout in one operation that keeps only its inputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+
+from snugtune.ops.fusing import COMPILER, compiled
 
 
 class Activation(NamedTuple):
-    forward: Callable[[Tensor], Tensor]
+    forward: Callable[..., Tensor]
     # From the output's gradient and the input, to the input's gradient.
-    backward: Callable[[Tensor, Tensor], Tensor]
+    backward: Callable[..., Tensor]
+
+
+def _gelu(kind: str) -> Activation:
+    return Activation(partial(_aten.gelu, approximate=kind), partial(_aten.gelu_backward, approximate=kind))
 
 
 _aten = torch.ops.aten
-_SILU = Activation(functional.silu, _aten.silu_backward)
-_TANH_GELU = Activation(
-    partial(functional.gelu, approximate="tanh"), partial(_aten.gelu_backward, approximate="tanh")
-)
 
 # By the names that model configs use.
 ACTIVATIONS = {
-    "silu": _SILU,
-    "swish": _SILU,
-    "relu": Activation(functional.relu, lambda dy, x: _aten.threshold_backward(dy, x, 0)),
-    "gelu": Activation(functional.gelu, _aten.gelu_backward),
-    "gelu_new": _TANH_GELU,
-    "gelu_fast": _TANH_GELU,
-    "gelu_pytorch_tanh": _TANH_GELU,
+    "relu": Activation(partial(_aten.clamp_min, min=0), partial(_aten.threshold_backward, threshold=0)),
+    "gelu": _gelu("none"),
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), _gelu("tanh")),
+    **dict.fromkeys(("silu", "swish"), Activation(_aten.silu, _aten.silu_backward)),
 }
 
 
-def activate(name: str, x_TF: Tensor, up_TF: Tensor | None = None, mask_TF: Tensor | None = None) -> Tensor:
-    """activation(x) * up * mask, leaving out what is not given."""
-    return _Activate.apply(ACTIVATIONS[name], x_TF, up_TF, mask_TF)
+def activate(name: str, x_TF: Tensor, mask_TF: Tensor | None = None) -> Tensor:
+    """activation(x) * mask."""
+    return _Activate.apply(name, False, mask_TF, x_TF)
+
+
+def activate_gate(name: str, gate_and_up: Sequence[Tensor], mask_TF: Tensor | None = None) -> Tensor:
+    """activation(gate) * up * mask. Gate and up are two tensors, or the halves of one."""
+    return _Activate.apply(name, True, mask_TF, *gate_and_up)
+
+
+def _halves(parts: Sequence[Tensor], is_gated: bool) -> Sequence[Tensor]:
+    return parts[0].chunk(2, 1) if is_gated and len(parts) == 1 else parts
 
 
 class _Activate(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, activation: Activation, x_TF: Tensor, up_TF: Tensor | None, mask_TF: Tensor | None
-    ) -> Tensor:
-        ctx.activation = activation
-        ctx.save_for_backward(x_TF, up_TF, mask_TF)
-        y_TF = activation.forward(x_TF)
-        for factor in (up_TF, mask_TF):
-            if factor is not None:
-                y_TF.mul_(factor)
+    def forward(ctx: Any, name: str, is_gated: bool, mask_TF: Tensor | None, *parts: Tensor) -> Tensor:
+        ctx.name, ctx.is_gated = name, is_gated
+        ctx.save_for_backward(mask_TF, *parts)
+        if COMPILER.is_on:
+            return _activation(name, is_gated, mask_TF, list(parts))
+        x_TF, *up = _halves(parts, is_gated)
+        y_TF = ACTIVATIONS[name].forward(x_TF)
+        for factor in up if mask_TF is None else (*up, mask_TF):
+            y_TF.mul_(factor)
         return y_TF
 
     @staticmethod
     def backward(ctx: Any, dy_TF: Tensor) -> tuple[Tensor | None, ...]:
-        x_TF, up_TF, mask_TF = ctx.saved_tensors
+        mask_TF, *parts = ctx.saved_tensors
+        if COMPILER.is_on:
+            return None, None, None, *_activation_backward(ctx.name, ctx.is_gated, mask_TF, parts, dy_TF)
+        activation, gradients = ACTIVATIONS[ctx.name], [each.new_empty(each.shape) for each in parts]
+        (x_TF, *up), (dx_TF, *dup) = _halves(parts, ctx.is_gated), _halves(gradients, ctx.is_gated)
         if mask_TF is not None:
-            dy_TF = dy_TF * mask_TF
-        if up_TF is None:
-            return None, ctx.activation.backward(dy_TF, x_TF), None, None
-        dx_TF = ctx.activation.backward(dy_TF, x_TF).mul_(up_TF)
-        return None, dx_TF, ctx.activation.forward(x_TF).mul_(dy_TF), None
+            dy_TF = torch.mul(dy_TF, mask_TF, out=dx_TF)
+        if up:
+            activation.forward(x_TF, out=dup[0]).mul_(dy_TF)
+            dy_TF = torch.mul(dy_TF, up[0], out=dx_TF)
+        activation.backward(dy_TF, x_TF, grad_input=dx_TF)
+        return None, None, None, *gradients
+
+
+@compiled
+def _activation(name: str, is_gated: bool, mask_TF: Tensor | None, parts: list[Tensor]) -> Tensor:
+    x_TF, *up = _halves(parts, is_gated)
+    y_TF = ACTIVATIONS[name].forward(x_TF)
+    for factor in up if mask_TF is None else (*up, mask_TF):
+        y_TF = y_TF * factor
+    return y_TF
+
+
+@compiled
+def _activation_backward(
+    name: str, is_gated: bool, mask_TF: Tensor | None, parts: list[Tensor], dy_TF: Tensor
+) -> list[Tensor]:
+    activation, (x_TF, *up) = ACTIVATIONS[name], _halves(parts, is_gated)
+    dy_TF = dy_TF if mask_TF is None else dy_TF * mask_TF
+    if not up:
+        return [activation.backward(dy_TF, x_TF)]
+    gradients = [activation.backward(dy_TF * up[0], x_TF), activation.forward(x_TF) * dy_TF]
+    return gradients if len(parts) == 2 else [torch.cat(gradients, 1)]

@@ -19,6 +19,8 @@ TORCH_DTYPES: dict[Dtype, torch.dtype] = {
 
 Wait = Callable[[], None]
 
+_MOST_PINNED_PUT = 2**20
+
 
 class Device:
     """A CPU, Apple's MPS, or "meta" for a trace. Copies finish before they return."""
@@ -62,6 +64,13 @@ class CudaDevice(Device):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._copies = torch.cuda.Stream(self.torch)
+
+    def put(self, array: NDArray[Any]) -> Tensor:
+        """A copy from pageable memory may wait for the card, so a batch's indices go through pinned memory."""
+        if array.nbytes > _MOST_PINNED_PUT:
+            return super().put(array)
+        source = torch.from_numpy(array)
+        return self.host_empty(array.shape, source.dtype).copy_(source).to(self.torch, non_blocking=True)
 
     def host_empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         try:

@@ -86,41 +86,46 @@ class _HeadLoss(torch.autograd.Function):
         size = -(-len(labels_T) // chunks)
         for start in range(0, len(labels_T), size):
             hidden_CD, labels_C1 = hidden_TD[start : start + size], labels_T[start : start + size, None]
-            logits_CV = matmul(hidden_CD, weight_VD.t()).float()
+            narrow_CV = logits_CV = matmul(hidden_CD, weight_VD.t())
             if rows_ND is not None and layer.new_rows is not None:
-                logits_CV.index_add_(1, layer.new_rows.ids_N, hidden_CD.float() @ rows_ND.t())
+                logits_CV = logits_CV.float().index_add_(
+                    1, layer.new_rows.ids_N, hidden_CD.float() @ rows_ND.t()
+                )
             slope_CV = None
             if layer.soft_cap:
-                logits_CV.div_(layer.soft_cap).tanh_()
+                logits_CV = logits_CV.float().div_(layer.soft_cap).tanh_()
                 slope_CV = logits_CV.square().neg_().add_(1)
                 logits_CV.mul_(layer.soft_cap)
-            logits_CV = logits_CV.log_softmax(1)
-            total.sub_(logits_CV.gather(1, labels_C1).sum(), alpha=1 - smoothing)
+            # The same memory, in fp32, holds in turn the logits, their exponentials and their gradient.
+            top_C1 = logits_CV.amax(1, keepdim=True).float()
+            logits_CV = logits_CV.sub_(top_C1) if logits_CV.dtype == torch.float32 else logits_CV - top_C1
+            picked_C1 = logits_CV.gather(1, labels_C1)
             if smoothing:
-                total.sub_(logits_CV.mean(1).sum(), alpha=smoothing)
+                picked_C1.lerp_(logits_CV.mean(1, keepdim=True), smoothing)
+            sum_C1 = logits_CV.exp_().sum(1, keepdim=True)
+            total.add_(sum_C1.log().sub_(picked_C1).sum())
             if dhidden_TD is None:
-                del logits_CV, slope_CV
+                del narrow_CV, logits_CV, slope_CV
                 continue
 
-            # The same memory now becomes the logits' gradient: probabilities less the target.
-            logits_CV.exp_().scatter_add_(1, labels_C1, logits_CV.new_full(labels_C1.shape, smoothing - 1))
+            # Probabilities less the target, all times `sum_C1` until the last pass.
+            logits_CV.scatter_add_(1, labels_C1, sum_C1 * (smoothing - 1))
             if smoothing:
-                logits_CV.sub_(smoothing / len(weight_VD))
+                logits_CV.sub_(sum_C1, alpha=smoothing / len(weight_VD))
             if slope_CV is not None:
                 logits_CV.mul_(slope_CV)
-            dnew_CN = (
-                None if drows_ND is None or layer.new_rows is None else logits_CV[:, layer.new_rows.ids_N]
-            )
-            logits_CV = logits_CV.to(matmul.dtype)
-            dhidden_CD = dhidden_TD[start : start + size].copy_(matmul(logits_CV, weight_VD))
+            dnew_CN = None if layer.new_rows is None else logits_CV[:, layer.new_rows.ids_N].div_(sum_C1)
+            dlogits_CV = torch.div(logits_CV, sum_C1, out=narrow_CV)
+            del narrow_CV, logits_CV, slope_CV
+            dhidden_CD = dhidden_TD[start : start + size].copy_(matmul(dlogits_CV, weight_VD))
             if dnew_CN is not None and drows_ND is not None and rows_ND is not None:
                 drows_ND.addmm_(dnew_CN.t(), hidden_CD.float())
                 dhidden_CD.add_(dnew_CN @ rows_ND)
             if dweight_VD is not None and dweight_VD.dtype == matmul.dtype:
-                dweight_VD.addmm_(logits_CV.t(), hidden_CD)
+                dweight_VD.addmm_(dlogits_CV.t(), hidden_CD)
             elif dweight_VD is not None:
-                dweight_VD.add_(matmul(logits_CV.t(), hidden_CD))
-            del logits_CV, slope_CV
+                dweight_VD.add_(matmul(dlogits_CV.t(), hidden_CD))
+            del dlogits_CV
         ctx.gradients = [dhidden_TD, dweight_VD, drows_ND]
         return total
 

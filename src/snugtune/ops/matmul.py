@@ -13,6 +13,12 @@ from snugtune.spec.setup import MatmulKernel
 for _cache_size in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_cache_size, "192")
 
+# For each of a layer's inputs, the tokens from which its adapter is added to a copy of the weight.
+_FOLDING_TOKENS = 1.5
+# Rows this long tend to be multiples of a cache's stride, and then evict each other, which costs oneDNN up to a
+# third of its speed. The adapter's few columns beside them break that, and get their product on the way.
+_ALIASING_WIDTH = 1024
+
 
 @dataclass(frozen=True)
 class Matmul:
@@ -41,11 +47,41 @@ class Matmul:
         length_T1 = torch.linalg.vector_norm(x_TI, dim=1, keepdim=True).clamp_min_(1e-30)
         return self((x_TI / length_T1).to(self.dtype), weight_IO).float().mul_(length_T1)
 
-    def plus_low_rank(self, x_TI: Tensor, weight_IO: Tensor, low_TR: Tensor, up_RO: Tensor) -> Tensor:
+    def adapted(
+        self, x_TI: Tensor, weight_IO: Tensor, down_IR: Tensor, up_RO: Tensor, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        """x (weight + scale down up), and x down."""
+        if self.dtype != torch.float32 or len(x_TI) < _FOLDING_TOKENS * len(weight_IO):
+            low_TR = self(x_TI, down_IR)
+            return self.plus_low_rank(x_TI, weight_IO, low_TR, up_RO, scale), low_TR
+        # With many tokens, a pass over the weight is cheaper than one over the output.
+        if not weight_IO.is_contiguous():
+            return self(x_TI, torch.addmm(weight_IO.t(), up_RO.t(), down_IR.t(), alpha=scale).t()), self(
+                x_TI, down_IR
+            )
+        if up_RO.shape[1] < _ALIASING_WIDTH:
+            return self(x_TI, torch.addmm(weight_IO, down_IR, up_RO, alpha=scale)), self(x_TI, down_IR)
+        both_IO, width = torch.cat([weight_IO, down_IR], 1), up_RO.shape[1]
+        both_IO[:, :width].addmm_(down_IR, up_RO, alpha=scale)
+        both_TO = self(x_TI, both_IO)
+        return both_TO[:, :width], both_TO[:, width:].contiguous()
+
+    def plus_low_rank(
+        self, x_TI: Tensor, weight_IO: Tensor, low_TR: Tensor, up_RO: Tensor, scale: float
+    ) -> Tensor:
         if self.outer_dtype == torch.float32:
-            return self.by_weight(x_TI, weight_IO).addmm_(low_TR, up_RO)
+            return self.by_weight(x_TI, weight_IO).addmm_(low_TR, up_RO, alpha=scale)
         # Added to a product that is already rounded to 16 bits, a young adapter's share would vanish.
-        return torch.mm(low_TR, up_RO).addmm_(x_TI, weight_IO)
+        return torch.mm(low_TR, up_RO).addmm_(x_TI, weight_IO, beta=scale)
+
+    def thin(self, left: Tensor, right: Tensor, scale: float) -> Tensor:
+        """A product over the tokens with one side of an adapter's rank, times `scale`."""
+        if self.kernel == "torch":
+            return left.new_empty((len(left), right.shape[1])).addmm_(left, right, beta=0, alpha=scale)
+        if len(left) <= right.shape[1]:
+            return self(left, right).mul_(scale)
+        # oneDNN copies its left side unless that is contiguous, so the thin one goes there.
+        return self(right.t(), left.t()).mul_(scale).t().contiguous()
 
     def over_tokens(self, left_TO: Tensor, right_TI: Tensor) -> Tensor:
         """The sum over tokens that gives a weight's gradient."""

@@ -6,17 +6,29 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from snugtune.ops.fusing import COMPILER, compiled, one_operation
+from snugtune.spec.setup import NormKernel
+
 
 class RmsNorm(nn.Module):
     """Runs on the weight of `source`, the model's own norm. Gemma's weight is an offset from one."""
 
-    def __init__(self, source: Any, epsilon: float, dtype: torch.dtype, plus_one: bool = False) -> None:
+    def __init__(
+        self, source: Any, epsilon: float, dtype: torch.dtype, kernel: NormKernel, plus_one: bool = False
+    ) -> None:
         super().__init__()
+        self.kernel = kernel
         self.source, self.epsilon, self.dtype, self.plus_one = source, epsilon, dtype, plus_one
 
     def forward(self, x: Tensor) -> Tensor:
-        weight_D = self.source.weight.float()
-        return _RmsNorm.apply(x, weight_D + 1 if self.plus_one else weight_D, self.epsilon, self.dtype)
+        weight_D = self.source.weight
+        if self.plus_one:
+            weight_D = weight_D.float() + 1
+        if COMPILER.is_on:
+            return _CompiledRmsNorm.apply(x, weight_D, self.epsilon, self.dtype)
+        if self.kernel == "cuda":
+            return _CudaRmsNorm.apply(x, weight_D, self.epsilon, self.dtype)
+        return _RmsNorm.apply(x, weight_D.float(), self.epsilon, self.dtype)
 
 
 class LayerNorm(nn.Module):
@@ -51,3 +63,63 @@ class _RmsNorm(torch.autograd.Function):
         along = (dunit * unit).sum(-1, keepdim=True)
         dx = dunit.addcmul_(unit, along, value=-1 / x.shape[-1]).mul_(scale)
         return dx.to(x.dtype), dweight_D, None, None
+
+
+class _CompiledRmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight_D: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
+        y, scale = _rms_norm(x, weight_D, epsilon, dtype)
+        ctx.save_for_backward(x, weight_D, scale)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight_D, scale = ctx.saved_tensors
+        dx, *dweight = _rms_norm_backward(dy, x, weight_D, scale, ctx.needs_input_grad[1])
+        return dx, dweight[0] if dweight else None, None, None
+
+
+@compiled
+def _rms_norm(x: Tensor, weight_D: Tensor, epsilon: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    scale = (x.float().square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    return (x * scale * weight_D).to(dtype), scale
+
+
+@compiled
+def _rms_norm_backward(
+    dy: Tensor, x: Tensor, weight_D: Tensor, scale: Tensor, is_trained: bool
+) -> list[Tensor]:
+    unit, dunit = x * scale, dy.float() * weight_D
+    dx = ((dunit - unit * (dunit * unit).mean(-1, keepdim=True)) * scale).to(x.dtype)
+    return [dx, (dy * unit).flatten(0, -2).sum(0)] if is_trained else [dx]
+
+
+class _CudaRmsNorm(torch.autograd.Function):
+    """PyTorch's own kernels. They compute in fp32, and take an input and a weight of one dtype."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight_D: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
+        weight_D = weight_D.to(torch.promote_types(x.dtype, weight_D.dtype))
+        y, scale = _cuda_rms_norm(x.to(weight_D.dtype).contiguous(), weight_D, epsilon)
+        ctx.save_for_backward(x, weight_D, scale)
+        return y.to(dtype)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight_D, scale = ctx.saved_tensors
+        dy, wide = (each.to(weight_D.dtype).contiguous() for each in (dy, x))
+        dx, dweight_D = torch.ops.aten._fused_rms_norm_backward.default(
+            dy, wide, weight_D.shape, scale, weight_D, [True, ctx.needs_input_grad[1]]
+        )
+        return dx.to(x.dtype), dweight_D, None, None
+
+
+def _native_rms_norm(x: Tensor, weight_D: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(x), x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
+
+
+# On "meta" the kernel would fall apart into the many operations that it stands for.
+_cuda_rms_norm = one_operation(
+    lambda x, weight_D, epsilon: torch.ops.aten._fused_rms_norm.default(x, weight_D.shape, weight_D, epsilon),
+    _native_rms_norm,
+)

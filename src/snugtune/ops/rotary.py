@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from snugtune.ops.fusing import COMPILER, compiled
+
 
 class Rotation(NamedTuple):
     """Each of shape (tokens, 1, half of the rotated width)."""
@@ -17,14 +19,20 @@ class Rotation(NamedTuple):
         angles = positions_T.float()[:, None, None] * frequencies.float()
         return cls(angles.cos().mul_(gain).to(dtype), angles.sin().mul_(gain).to(dtype))
 
-    def __call__(self, x_THD: Tensor) -> Tensor:
-        return _Rotate.apply(x_THD, self)
+    def __call__(self, x_THD: Tensor, heads: int | None = None) -> Tensor:
+        """With `heads`, only so many are rotated, and the others are copied."""
+        return _Rotate.apply(x_THD, self, heads or x_THD.shape[1])
 
 
-def _rotate(x_THD: Tensor, rotation: Rotation, direction: int) -> Tensor:
+def _rotate(x_THD: Tensor, rotation: Rotation, heads: int, direction: int) -> Tensor:
+    if COMPILER.is_on:
+        return _rotation(x_THD, rotation.cos, rotation.sin, heads, direction < 0)
+    whole_THD = y_THD = x_THD.new_empty(x_THD.shape)
+    if heads < x_THD.shape[1]:
+        y_THD[:, heads:] = x_THD[:, heads:]
+        x_THD, y_THD = x_THD[:, :heads], y_THD[:, :heads]
     half = rotation.cos.shape[-1]
     widths = [half, half, x_THD.shape[-1] - 2 * half]
-    y_THD = x_THD.new_empty(x_THD.shape)
     (x_first, x_second, x_rest), (y_first, y_second, y_rest) = (
         x_THD.split(widths, -1),
         y_THD.split(widths, -1),
@@ -33,17 +41,26 @@ def _rotate(x_THD: Tensor, rotation: Rotation, direction: int) -> Tensor:
     torch.mul(x_second, rotation.cos, out=y_second).addcmul_(x_first, rotation.sin, value=direction)
     if widths[-1]:
         y_rest.copy_(x_rest)
-    return y_THD
+    return whole_THD
+
+
+@compiled
+def _rotation(x_THD: Tensor, cos: Tensor, sin: Tensor, heads: int, is_reversed: bool) -> Tensor:
+    half, sin = cos.shape[-1], -sin if is_reversed else sin
+    first, second, rest = x_THD[..., :half], x_THD[..., half : 2 * half], x_THD[..., 2 * half :]
+    is_rotated = torch.arange(x_THD.shape[1], device=x_THD.device)[:, None] < heads
+    cos, sin = torch.where(is_rotated, cos, 1), torch.where(is_rotated, sin, 0)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
 
 class _Rotate(torch.autograd.Function):
     """The gradient of a rotation is the opposite rotation, so nothing is kept."""
 
     @staticmethod
-    def forward(ctx: Any, x_THD: Tensor, rotation: Rotation) -> Tensor:
-        ctx.rotation = rotation
-        return _rotate(x_THD, rotation, 1)
+    def forward(ctx: Any, x_THD: Tensor, rotation: Rotation, heads: int) -> Tensor:
+        ctx.rotation, ctx.heads = rotation, heads
+        return _rotate(x_THD, rotation, heads, 1)
 
     @staticmethod
-    def backward(ctx: Any, dy_THD: Tensor) -> tuple[Tensor, None]:
-        return _rotate(dy_THD, ctx.rotation, -1), None
+    def backward(ctx: Any, dy_THD: Tensor) -> tuple[Tensor, None, None]:
+        return _rotate(dy_THD, ctx.rotation, ctx.heads, -1), None, None

@@ -1,7 +1,10 @@
 """The device at hand, and how much of it is free."""
 
+import importlib.util
 import os
 import shutil
+import sysconfig
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -75,6 +78,24 @@ def has_flash_kernel(hardware: Hardware) -> bool:
     if hardware.device is None:
         return hardware.os != "windows"
     return torch.backends.cuda.is_flash_attention_available()
+
+
+def why_no_compiler(hardware: Hardware) -> str | None:
+    """What torch.compile lacks: Triton on a card, and on any device a compiler with Python's headers."""
+    if hardware.kind == "mps" or hardware.os == "windows":
+        return "torch.compile is used on CPUs and CUDA cards, and not on Windows"
+    if hardware.kind == "cuda" and (hardware.capability or 0) < 7.0:
+        return f"torch.compile needs capability 7.0, and the {hardware.name} has {hardware.capability}"
+    if hardware.device is None:
+        return None
+    if hardware.kind == "cuda" and importlib.util.find_spec("triton") is None:
+        return "torch.compile needs Triton"
+    variable, usual = ("CC", "gcc") if hardware.kind == "cuda" else ("CXX", "g++")
+    if not shutil.which(compiler := os.environ.get(variable, usual)):
+        return f"torch.compile needs {compiler}"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "torch.compile needs Python's headers"
+    return None
 
 
 def _cuda(cpu: Hardware) -> tuple[Hardware, dict[str, int]]:

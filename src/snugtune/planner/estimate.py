@@ -11,6 +11,7 @@ from snugtune.planner.allocator import CUDA_CONTEXT, CUDA_CONTEXT_AT_START, MIB
 from snugtune.planner.problem import Problem
 from snugtune.planner.trace import Trace
 from snugtune.planner.workload import Sample
+from snugtune.spec.hardware import Hardware
 from snugtune.spec.setup import DTYPE_BYTES, Setup
 from snugtune.step.galore import STEPS_BETWEEN_SVDS
 
@@ -19,13 +20,13 @@ Figures = dict[str, float]
 
 # Library code and thread buffers that the first step brings into memory, and oneDNN's compiled code.
 _FIRST_USE_BYTES, _ONEDNN_CODE_BYTES = 60 * MIB, 60 * MIB
+_COMPILER_BYTES = 120 * MIB
 # Holes in the C library's heap, beside a fixed allowance. They follow the few largest tensors that come and go,
 # so they are a large share of a small step and a small share of a large one. `trainer.budget` holds them to this.
 HEAP_SLACK_BYTES = 30 * MIB
 _HOLES_SHARE, _HOLES_MOST_BYTES, _HOLES_SHARE_BEYOND = 0.18, 80 * MIB, 0.02
 # Batches of other lengths cut the caching allocator's blocks otherwise than the traced ones.
 _CUDA_SLACK_SHARE = 0.02
-CUBLAS_WORKSPACE_BYTES = 17 * MIB
 CUDA_PROCESS_BYTES = 2000 * MIB
 _NCCL_BYTES, _SHARED_CODE_BYTES = 300 * MIB, 170 * MIB
 _ENGINE_CODE_BYTES = {"deepspeed": 100 * MIB}
@@ -127,7 +128,7 @@ def estimate(figures: Figures, setup: Setup, problem: Problem, interpreter_bytes
     outside = max(model + (staging if problem.is_cpu else READ_PIECE_BYTES), sampling)
     modelled = {"loading and sampling": max(0, round(outside) - peak)}
     if hardware.kind == "cuda":
-        parts["activations"] += CUBLAS_WORKSPACE_BYTES
+        parts["activations"] += cublas_workspace_bytes(hardware)
         modelled["allocator"] = round(max(0, figures["allocator slack"]) + _CUDA_SLACK_SHARE * passing)
         modelled["CUDA context"] = CUDA_CONTEXT
         if setup.engine != "local":
@@ -181,7 +182,12 @@ def estimate(figures: Figures, setup: Setup, problem: Problem, interpreter_bytes
 
 def first_use_bytes(setup: Setup, problem: Problem) -> int:
     uses_onednn = problem.is_cpu and (setup.matmul == "onednn" or setup.dtype == "bf16")
-    return _FIRST_USE_BYTES + uses_onednn * _ONEDNN_CODE_BYTES
+    return _FIRST_USE_BYTES + uses_onednn * _ONEDNN_CODE_BYTES + setup.compile * _COMPILER_BYTES
+
+
+def cublas_workspace_bytes(hardware: Hardware) -> int:
+    """One for the forward pass's thread, and one for the backward's."""
+    return 64 * MIB if int(hardware.capability or 0) in (9, 10, 12) else 17 * MIB
 
 
 def loading_bytes(figures: Figures, setup: Setup, problem: Problem) -> int:

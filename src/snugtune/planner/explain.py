@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from snugtune.models.families.registry import FAMILIES, why_no_fast_path
 from snugtune.planner.advice.pinned import advice
+from snugtune.planner.compiling import COMPILE_SECONDS
 from snugtune.planner.estimate import Estimate
 from snugtune.planner.problem import Problem
 from snugtune.planner.search import NOTICEABLE, Search
@@ -62,6 +63,14 @@ def _choices(chosen: Estimate, search: Search) -> Iterator[tuple[str, str, str]]
     reason = f"since {relevant[-1]}" if relevant else "the quickest that applies"
     yield "attention", f"Attention uses {_KERNEL_NAMES[setup.attention]}", reason
 
+    if setup.shared_prefix:
+        choice = f"The first {setup.shared_prefix:,} tokens are computed once in a micro-batch"
+        yield "shared_prefix", choice, "since every example begins with them"
+    if setup.compile:
+        choice = (
+            f"Norms and activations are compiled, which takes about {COMPILE_SECONDS} s before the first step"
+        )
+        yield "compile", choice, "since the run is long enough to repay that"
     is_split = problem.workload.sample(setup).accumulates
     reason = "the quickest size that fits" if is_split else "which is a whole step"
     yield "micro_batch_tokens", f"A micro-batch holds up to {setup.micro_batch_tokens:,} tokens", reason

@@ -11,7 +11,7 @@ from snugtune.spec.setup import Setup
 # Larger micro-batches gain nothing more.
 _MOST_TOKENS = {True: 2048, False: 16384}
 # Logits in a chunk, such that the head's products stay efficient.
-_CHUNK_LOGITS = {True: 2**23, False: 2**26}
+_CHUNK_LOGITS = {True: 2**24, False: 2**26}
 
 
 def rungs(start: Setup, problem: Problem) -> list[Setup]:
@@ -49,6 +49,9 @@ def _changes(start: Setup, problem: Problem) -> Iterator[dict[str, Any]]:
         tile = max(512, _power_of_two(tokens / 16))
         if tokens >= 2 * tile:
             yield {"feed_forward_tile": tile}
+        if start.matmul == "onednn":
+            # Its compiled code takes memory too.
+            yield {"matmul": "torch"}
         yield {"offload_checkpoints": True}
 
 

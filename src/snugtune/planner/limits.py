@@ -2,16 +2,28 @@
 
 from collections.abc import Iterator
 
+import torch
+
 from snugtune.models.families.registry import FAMILIES, why_no_fast_path
+from snugtune.planner.detect import has_flash_kernel, why_no_compiler
 from snugtune.planner.engines import is_installed, why_not_engine
 from snugtune.planner.problem import Problem
+from snugtune.spec.hardware import Hardware
 from snugtune.spec.setup import Setup
 
-_FAST_PATH_ONLY = ("feed_forward_tile", "offload_checkpoints", "streamed_layers", "update_in_backward")
+_FAST_PATH_ONLY = (
+    "feed_forward_tile",
+    "offload_checkpoints",
+    "streamed_layers",
+    "update_in_backward",
+    "compile",
+    "join_projections",
+    "shared_prefix",
+)
 
 
 def why_not(setup: Setup, problem: Problem) -> str | None:
-    rules = (_path, _precision, _quantization, _optimizer, _attention, _placement, why_not_engine)
+    rules = (_path, _precision, _quantization, _optimizer, _attention, _shortcuts, _placement, why_not_engine)
     return next((reason for rule in rules for reason in rule(setup, problem)), None)
 
 
@@ -115,6 +127,8 @@ def _attention(setup: Setup, problem: Problem) -> Iterator[str]:
         capability = hardware.capability or 0
         if capability < 8.0:
             yield f"flash attention needs capability 8.0, and the {hardware.name} has {capability}"
+        if not has_flash_kernel(hardware):
+            yield "this build of torch has no flash attention"
         if setup.dtype == "fp32":
             yield "flash attention needs 16 bits"
         if needs.position_bias:
@@ -124,6 +138,33 @@ def _attention(setup: Setup, problem: Problem) -> Iterator[str]:
         too_wide = is_consumer and needs.head_size > 192 and (needs.head_size <= 224 or needs.dropout)
         if needs.head_size > 256 or too_wide:
             yield f"flash attention cannot train heads of size {needs.head_size} on this card"
+
+
+def _shortcuts(setup: Setup, problem: Problem) -> Iterator[str]:
+    if setup.norm == "cuda" and setup.path == "stock":
+        yield "the stock path runs the model's own norms"
+    if setup.norm == "cuda" and (reason := why_no_cuda_norm(problem.hardware)):
+        yield reason
+    if setup.join_projections and (reason := why_not_joined(setup, problem)):
+        yield reason
+    if setup.compile and (reason := why_no_compiler(problem.hardware)):
+        yield reason
+    if setup.shared_prefix > problem.workload.shared_prefix:
+        yield f"the examples begin with only {problem.workload.shared_prefix} untrained tokens in common"
+
+
+def why_no_cuda_norm(hardware: Hardware) -> str | None:
+    if hardware.kind != "cuda":
+        return "the cuda norm kernel does not run on this device"
+    return (
+        None if hasattr(torch.ops.aten, "_fused_rms_norm_backward") else "this torch has no cuda norm kernel"
+    )
+
+
+def why_not_joined(setup: Setup, problem: Problem) -> str | None:
+    if problem.job.method != "lora" or setup.quantize != "none" or setup.shards_weights:
+        return "only frozen weights that are neither quantized nor sharded can be joined"
+    return None
 
 
 def _placement(setup: Setup, problem: Problem) -> Iterator[str]:

@@ -14,72 +14,28 @@ class Work(NamedTuple):
     # Floating-point operations, or elements for the kinds that a CPU prices by the element.
     amount: int = 0
     bytes: int = 0
+    launches: int = 1
 
 
 _DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 # Operations that launch nothing.
-_FREE = {
-    *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "lift_fresh"),
-    *(
-        "_local_scalar_dense",
-        "device",
-        "_record_function_enter_new",
-        "_record_function_exit",
-        "promote_types",
-    ),
-}
+_FREE = """
+    empty empty_like empty_strided new_empty new_empty_strided _unsafe_view lift_fresh _local_scalar_dense device
+    _record_function_enter_new _record_function_exit promote_types
+""".split()
 # Operations beside the pointwise ones whose price is the memory that they pass over.
-_MOVES = {
-    *(
-        "_to_copy",
-        "copy",
-        "clone",
-        "cat",
-        "stack",
-        "repeat",
-        "flip",
-        "constant_pad_nd",
-        "fill",
-        "zero",
-        "zeros",
-    ),
-    *("zeros_like", "ones", "ones_like", "full", "full_like", "new_zeros", "new_ones", "new_full", "arange"),
-    *(
-        "scalar_tensor",
-        "sum",
-        "mean",
-        "any",
-        "all",
-        "max",
-        "min",
-        "cumsum",
-        "linalg_vector_norm",
-        "tril",
-        "triu",
-    ),
-    *("slice_backward", "select_backward", "unfold_backward", "index_put", "embedding_dense_backward"),
-    *("native_layer_norm", "native_layer_norm_backward", "nll_loss_backward", "masked_fill", "where", "lerp"),
-    *(
-        "_softmax_backward_data",
-        "threshold_backward",
-        "floor_divide",
-        "rand",
-        "lift_fresh_copy",
-        "gelu_backward",
-    ),
-}
+_MOVES = """
+    _to_copy copy clone cat stack repeat flip constant_pad_nd fill zero zeros zeros_like ones ones_like full
+    full_like new_zeros new_ones new_full arange scalar_tensor sum mean any all max amax min cumsum
+    linalg_vector_norm tril triu slice_backward select_backward unfold_backward index_put embedding_dense_backward
+    native_layer_norm native_layer_norm_backward nll_loss_backward masked_fill where lerp _softmax_backward_data
+    threshold_backward floor_divide rand lift_fresh_copy native_rms_norm _fused_rms_norm_backward
+""".split()
 # These touch only the part of their first argument that the indices name.
-_INDEXED = {
-    "index",
-    "index_select",
-    "embedding",
-    "gather",
-    "index_fill",
-    "index_add",
-    "scatter_add",
-    "nll_loss_forward",
-}
+_INDEXED = "index index_select embedding gather index_fill index_add scatter_add nll_loss_forward".split()
+# A compiled kernel's guards and wrapper take the host as long as this many launches.
+_COMPILED_LAUNCHES = 8
 _BY_ELEMENT = {
     **dict.fromkeys(("exp", "silu", "silu_backward", "sigmoid", "log", "cos", "sin", "pow"), "exp"),
     **dict.fromkeys(("_softmax", "_safe_softmax", "_log_softmax", "_log_softmax_backward_data"), "exp"),
@@ -111,6 +67,11 @@ def cost_of(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], resul
         return Work(kind, dtype, amount, moved), scratch
     if name in _BY_ELEMENT:
         return Work(_BY_ELEMENT[name], dtype, outputs[0].numel(), moved), 0
+    if operation.namespace == "snugtune" and name not in _MOVES:
+        kind, amount = "move", 0
+        if name.startswith("activation") and args[0] != "relu":
+            kind, amount = "tanh" if "gelu" in args[0] else "exp", outputs[0].numel()
+        return Work(kind, dtype, amount, moved, _COMPILED_LAUNCHES), 0
     if name in _INDEXED:
         whole = [each for each in (*inputs, *outputs) if each is inputs[0]]
         return Work("move", dtype, 0, 2 * (moved - sum(map(_distinct_bytes, whole)))), 0
@@ -143,17 +104,32 @@ def _attention(kind: str, query_at: int, causal_at: int, longest_at: int | None 
             ends = args[6 if is_backward else 3]
             keys = (keys + len(query) // (len(ends) - 1)) // 2
         if len(args) > causal_at and args[causal_at]:
-            keys = min((keys + 1) // 2, kwargs.get("window_size_left") or keys)
-        # Two products forward and five backward, where GPU kernels sum the queries' gradient in fp32,
-        # and flash attention gives each query head its own keys' and values' gradients first.
-        scratch = 0
-        if is_backward and kind != "cpu attention":
-            scratch = 4 * query.numel() + (
-                2 * query.nbytes if key.numel() < query.numel() and kind == "flash" else 0
-            )
+            # A block of keys with all later queries hides only its own triangle.
+            hidden = keys * keys // (2 * max(keys, query.shape[2])) if longest_at is None else keys // 2
+            keys = min(keys - hidden, kwargs.get("window_size_left") or keys)
+        scratch = _backward_scratch(kind, query, key, args[6]) if is_backward else 0
+        # Two products forward and five backward.
         return kind, (10 if is_backward else 4) * query.numel() * keys, scratch
 
     return rule
+
+
+def _backward_scratch(kind: str, query: Tensor, key: Tensor, ends: Any) -> int:
+    """GPU kernels sum the queries' gradient in fp32, in whole blocks."""
+    width = query.shape[-1]
+    if kind == "efficient":
+        examples, heads, length, _ = query.shape
+        return 4 * examples * heads * _up(length, 64 if width <= 64 else 128) * _up(width, 64)
+    if kind != "flash":
+        return 0
+    rows = len(query) + 128 * (len(ends) - 1) if query.dim() == 3 else len(query) * _up(query.shape[1], 128)
+    # Each query head first gets its own gradients for the keys and values that it shares.
+    repeated = 2 * query.nbytes if key.numel() < query.numel() else 0
+    return 4 * rows * query.shape[-2] * _up(width, 32 if width <= 128 else 64) + repeated
+
+
+def _up(size: int, block: int) -> int:
+    return -(-size // block) * block
 
 
 def _svd(args: tuple[Any, ...], _: dict[str, Any]) -> tuple[str, int, int]:

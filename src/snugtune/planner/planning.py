@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from snugtune.planner import explain
 from snugtune.planner.calibrate import slowdown_now
+from snugtune.planner.compiling import compiled_if_repaid
 from snugtune.planner.estimate import Estimate
 from snugtune.planner.limits import why_not
 from snugtune.planner.pricing import Pricer
@@ -26,7 +27,7 @@ def make_plan(problem: Problem, earlier_setup: Setup | None = None) -> Plan:
         return same
     counts = Counts(problem)
     search = counts.chosen()
-    chosen, table = search.best(), tuple(counts.table())
+    chosen, table = compiled_if_repaid(search.best(), search.pricer), tuple(counts.table())
     plan = _plan(chosen, search)
     reasons = (*plan.reasons, *when_more_would_not_help(table, problem.workload.schedule.batch_size))
     found = () if chosen.fits else tuple(remedies(search.problem, chosen))

@@ -106,6 +106,7 @@ class Pricer:
         }
         # The allocator's policy changes no operation, and what an engine adds is modelled.
         setup = setup.on_one_device().model_copy(update={**counts, "allocator": "reuse"})
+        setup = setup if setup.streamed_layers else setup.model_copy(update={"stream_from": "ram"})
         if (setup, layers, quick) not in self._figures:
             sample = self.problem.workload.sample(setup, quick)
             self._figures[setup, layers, quick] = figures_of(

@@ -151,7 +151,7 @@ def _placed(
     staging = estimate.loading_bytes(dict(counts), setup, problem)
     passing = round((1 + _HOLES_SHARE) * needs.passing)
     if first.kind == "cuda":
-        overhead = CUDA_CONTEXT + estimate.CUBLAS_WORKSPACE_BYTES + estimate.HEAP_SLACK_BYTES
+        overhead = CUDA_CONTEXT + estimate.cublas_workspace_bytes(first) + estimate.HEAP_SLACK_BYTES
     else:
         heap.release()
         overhead = host.resident_bytes() + estimate.HEAP_SLACK_BYTES

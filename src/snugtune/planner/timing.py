@@ -68,7 +68,7 @@ def elapsed(host: float, device: float, transfer: float, is_gpu: bool) -> float:
 
 
 def launches(work: Work) -> float:
-    return {"view": _VIEW_SHARE, "allocate": 0}.get(work.kind, 1)
+    return {"view": _VIEW_SHARE, "allocate": 0}.get(work.kind, work.launches)
 
 
 def _launch_seconds(work: Work, rates: Rates) -> float:

@@ -81,7 +81,7 @@ def record(step: Step, sample: Sample) -> Trace:
         network.register_forward_pre_hook(lambda *_: enter("forward" if network.training else "evaluation")),
         network.register_forward_hook(lambda *_: enter("backward" if network.training else "evaluation")),
     ]
-    typical, worst = Batch.of_sizes(sample.typical), [Batch.of_sizes(sizes) for sizes in sample.worst]
+    typical, worst = sample.batch(sample.typical), [sample.batch(sizes) for sizes in sample.worst]
     later_steps = [[typical, *worst]] if sample.accumulates else [[batch] for batch in worst]
     # When cyclic garbage goes is chance, and the collector would take a third of the time.
     gc.disable()

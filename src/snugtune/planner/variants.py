@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from snugtune.planner.detect import has_flash_kernel
 from snugtune.planner.engines import arrangements
-from snugtune.planner.limits import why_not
+from snugtune.planner.limits import why_no_cuda_norm, why_not, why_not_joined
 from snugtune.planner.problem import Problem
 from snugtune.spec.errors import InputError
 from snugtune.spec.plan import Rejected
@@ -14,6 +15,9 @@ from snugtune.spec.setup import DTYPE_BYTES, ENGINE_FIELDS, Dtype, Setup
 # How far each choice departs from exact training. Only the order of the sums matters.
 _DEPARTURE = {"int8": 2, "nf4": 4, "adamw8bit": 6, "adafactor": 12}
 _NARROWER, _UPDATE_IN_BACKWARD = 1, 3
+# A shorter prefix saves less than copying it for attention costs.
+_LEAST_SHARED_TOKENS = 8
+_LARGE_VOCABULARY = 2**14
 # What tells one variant from another.
 VARIANT_FIELDS = ("dtype", "storage", "quantize", "optimizer", "update_in_backward", *ENGINE_FIELDS)
 
@@ -117,14 +121,15 @@ def _first_valid(
     fields: dict[str, Any], problem: Problem, paths: list[str]
 ) -> tuple[Setup | None, list[Rejected]]:
     """The quickest path and kernels that can run with these fields."""
-    pins, rates = problem.pins, problem.rates.matmul_flops
+    pins = problem.pins
     reasons: list[Rejected] = []
     for path in paths:
-        is_onednn_quicker = rates.get("onednn", 0) > 1.1 * rates["fp32"] and fields["dtype"] == "fp32"
+        uses_onednn = path == "fast" and fields["dtype"] == "fp32" and _is_onednn_quicker(problem)
         automatic: dict[str, Any] = {
             "path": path,
             "storage": fields["dtype"],
-            "matmul": "onednn" if is_onednn_quicker and path == "fast" else "torch",
+            "matmul": "onednn" if uses_onednn else "torch",
+            **(_shortcuts(fields, problem) if path == "fast" else {}),
             "micro_batch_tokens": problem.workload.whole_step_tokens(padded=path == "stock"),
             "stream_from": "ram"
             if problem.hardware.kind == "cuda" and fields["engine"] == "local"
@@ -150,6 +155,23 @@ def _first_valid(
     return None, reasons
 
 
+def _is_onednn_quicker(problem: Problem) -> bool:
+    """The probe's weight stays in the cache. With a large head that does not, MKL loses a third of its rate."""
+    rates, has_large_head = problem.rates.matmul_flops, problem.source.facts.vocab_size >= _LARGE_VOCABULARY
+    return rates.get("onednn", 0) > (0.75 if has_large_head else 1.1) * rates["fp32"]
+
+
+def _shortcuts(fields: dict[str, Any], problem: Problem) -> dict[str, Any]:
+    """The fast path's choices that cost nothing where they apply."""
+    setup, shared = Setup.model_validate(problem.pins | fields), problem.workload.shared_prefix
+    return {
+        "norm": "plain" if why_no_cuda_norm(problem.hardware) else "cuda",
+        # A joined weight that had to be cast would double what a product holds.
+        "join_projections": setup.storage == setup.dtype and not why_not_joined(setup, problem),
+        "shared_prefix": shared if shared >= _LEAST_SHARED_TOKENS else 0,
+    }
+
+
 def _kernels(path: str, dtype: Dtype, problem: Problem) -> tuple[str, ...]:
     if path == "fast":
         return "flash", "efficient", "cpu", "math"
@@ -159,7 +181,9 @@ def _kernels(path: str, dtype: Dtype, problem: Problem) -> tuple[str, ...]:
         getattr(config, "num_attention_heads", 0),
     )
     # Without flash, SDPA takes grouped queries to a quadratic kernel that a trace would not see.
-    lacks_flash = capability is not None and (capability < 8 or dtype == "fp32")
+    lacks_flash = capability is not None and (
+        capability < 8 or dtype == "fp32" or not has_flash_kernel(problem.hardware)
+    )
     return ("eager",) if is_grouped and lacks_flash else ("sdpa",)
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from snugtune.data.packing import Ints, deal, pack
+from snugtune.data.packing import Batch, Ints, deal, pack
 from snugtune.data.prepare import Prepared
 from snugtune.data.schedule import Checks, Schedule
 from snugtune.spec.job import Job
@@ -31,6 +31,10 @@ class Sample:
     micro_batches: float
     # The whole run as a multiple of the typical micro-batch: in tokens, trained tokens and attention scores.
     multiples: tuple[float, float, float]
+    shared_prefix: int = 0
+
+    def batch(self, sizes: Ints) -> Batch:
+        return Batch.of_sizes(sizes, self.shared_prefix)
 
     @property
     def is_worth_rehearsing(self) -> bool:
@@ -40,11 +44,17 @@ class Sample:
 
 class Workload:
     def __init__(
-        self, sizes: Ints, schedule: Schedule, held_out: Ints | None = None, processes: int = 1
+        self,
+        sizes: Ints,
+        schedule: Schedule,
+        held_out: Ints | None = None,
+        processes: int = 1,
+        shared_prefix: int = 0,
     ) -> None:
         """`sizes` may be a single row that stands for every example."""
         self.sizes, self.schedule, self.held_out, self.processes = sizes, schedule, held_out, processes
-        self._samples: dict[tuple[int, bool, bool], Sample] = {}
+        self.shared_prefix = shared_prefix
+        self._samples: dict[tuple[int, bool, int, bool], Sample] = {}
 
     @classmethod
     def of(cls, job: Job, data: Prepared) -> "Workload":
@@ -52,6 +62,7 @@ class Workload:
             data.train.sizes,
             Schedule.of(job, len(data.train)),
             data.held_out.sizes if data.held_out else None,
+            shared_prefix=data.train.shared_prefix,
         )
 
     def on(self, processes: int) -> "Workload":
@@ -59,7 +70,7 @@ class Workload:
         return (
             self
             if processes == self.processes
-            else Workload(self.sizes, self.schedule, self.held_out, processes)
+            else Workload(self.sizes, self.schedule, self.held_out, processes, self.shared_prefix)
         )
 
     def checks(self, job: Job) -> Checks | None:
@@ -93,16 +104,22 @@ class Workload:
             return np.stack([total, source, total - 1 if stretch else np.minimum(trained, total - 1)], axis=1)
 
         held_out = None if self.held_out is None else resized(self.held_out)
-        return Workload(resized(self.sizes), self.schedule, held_out, self.processes)
+        sizes = resized(self.sizes)
+        shared = min(self.shared_prefix, int((sizes[:, 0] - sizes[:, 2]).min()))
+        return Workload(sizes, self.schedule, held_out, self.processes, shared)
 
     def with_batch_size(self, batch_size: int) -> "Workload":
         return Workload(
-            self.sizes, replace(self.schedule, batch_size=batch_size), self.held_out, self.processes
+            self.sizes,
+            replace(self.schedule, batch_size=batch_size),
+            self.held_out,
+            self.processes,
+            self.shared_prefix,
         )
 
     def sample(self, setup: Setup, quick: bool = False) -> Sample:
         """A `quick` one is the largest micro-batch alone, which then stands for the typical one too."""
-        key = setup.micro_batch_tokens, setup.path == "stock", quick
+        key = setup.micro_batch_tokens, setup.path == "stock", setup.shared_prefix, quick
         if key not in self._samples:
             self._samples[key] = self._sample(*key)
         return self._samples[key]
@@ -149,12 +166,12 @@ class Workload:
         others = [share for number, shares in enumerate(dealt) for share in shares[number < len(first) :]]
         return [shares[0] for shares in dealt[: len(first)]], others
 
-    def _sample(self, token_limit: int, padded: bool, quick: bool) -> Sample:
-        def packed(step: Ints) -> list[Ints]:
-            return [step[indices] for indices in pack(step, token_limit, padded=padded)]
+    def _sample(self, token_limit: int, padded: bool, shared: int, quick: bool) -> Sample:
+        def packed(step: Ints, shared: int = shared) -> list[Ints]:
+            return [step[indices] for indices in pack(step, token_limit, padded=padded, shared=shared)]
 
-        def measured(batches: list[Ints]) -> np.ndarray:
-            return np.array([_measure(batch, padded) for batch in batches], float)
+        def measured(batches: list[Ints], shared: int = shared) -> np.ndarray:
+            return np.array([_measure(batch, padded, shared) for batch in batches], float)
 
         (first, heavy), (whole_steps, _, tokens) = self._shares, self._steps
         usual = [batch for step in first for batch in packed(step)]
@@ -169,26 +186,30 @@ class Workload:
             rival = int(np.argmax(figures[:, column]))
             if figures[rival, column] > 1.5 * figures[worst, column].max():
                 worst.append(rival)
-        held_out = None if self.held_out is None or quick else packed(self.held_out)
+        held_out = None if self.held_out is None or quick else packed(self.held_out, 0)
         if quick:
             typical, worst = worst[0], []
         multiples = count * mean / figures[typical]
         return Sample(
             typical=every[typical],
             worst=tuple(every[index] for index in worst),
-            held_out=None if held_out is None else held_out[int(np.argmax(measured(held_out)[:, 3]))],
+            held_out=None if held_out is None else held_out[int(np.argmax(measured(held_out, 0)[:, 3]))],
             accumulates=len(every) > len(first) + len(heavy),
             is_uniform=bool((figures[:, 0] == figures[0, 0]).all()),
             micro_batches=count,
             multiples=(multiples[0], multiples[1], multiples[2]),
+            shared_prefix=shared,
         )
 
 
-def _measure(sizes: Ints, padded: bool) -> tuple[float, float, float, float]:
+def _measure(sizes: Ints, padded: bool, shared: int = 0) -> tuple[float, float, float, float]:
     """Tokens, trained tokens, attention scores, and tokens weighted by the memory that they take."""
     sources, targets, trained = sizes[:, 1], sizes[:, 0] - sizes[:, 1], sizes[:, 2]
     if padded:
         sources, targets = np.full_like(sources, sources.max()), np.full_like(targets, targets.max())
         trained = targets
     scores = (sources**2 + targets**2 + sources * targets).sum()
-    return sources.sum() + targets.sum(), trained.sum(), scores, sources.sum() + 1.2 * targets.sum()
+    # The repeats of a shared prefix exist only inside attention.
+    repeats = shared * (len(sizes) - 1)
+    tokens = sources.sum() + targets.sum() - repeats
+    return tokens, trained.sum(), scores, sources.sum() + 1.2 * targets.sum() - 0.9 * repeats

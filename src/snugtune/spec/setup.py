@@ -13,6 +13,7 @@ OptimizerName = Literal["adamw", "adamw8bit", "adafactor"]
 # "sdpa" and "eager" are transformers' own, on the stock path.
 AttentionKernel = Literal["cpu", "flash", "efficient", "math", "sdpa", "eager"]
 MatmulKernel = Literal["torch", "onednn"]
+NormKernel = Literal["plain", "cuda"]
 
 DTYPE_BYTES: dict[Dtype, int] = {"fp32": 4, "bf16": 2, "fp16": 2}
 
@@ -51,6 +52,13 @@ class Setup(Spec):
     optimizer: OptimizerName = "adamw"
     attention: AttentionKernel = "math"
     matmul: MatmulKernel = "torch"
+    norm: NormKernel = "plain"
+    # Whether norms, activations and rotary positions go through torch.compile.
+    compile: bool = False
+    # Whether queries, keys and values are one product, and gate and up another.
+    join_projections: bool = False
+    # Tokens that every example begins with, which a micro-batch computes once.
+    shared_prefix: Natural = 0
     # An example that is longer makes a micro-batch by itself.
     micro_batch_tokens: Positive = 2048
     checkpointed_layers: Natural = 0

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from snugtune.data.packing import Batch
 from snugtune.models.network import Network
+from snugtune.ops.fusing import compiling
 from snugtune.ops.labels import labelled
 from snugtune.step.optimizer import Optimizer, TorchAdamW
 
@@ -37,7 +38,8 @@ class Step:
         for index, batch in enumerate(batches):
             self.network.kit.masks.draw(seed + index)
             weight = 0.0 if batch.is_filler else loss_scale / trained
-            loss = self._backward(batch, weight, is_last=index == len(batches) - 1)
+            with compiling(self.network.kit.setup.compile):
+                loss = self._backward(batch, weight, is_last=index == len(batches) - 1)
             losses.append(loss * 0 if batch.is_filler else loss)
         loss = torch.stack(losses).sum() / trained
         return torch.stack([loss, self._gradient_norm().to(loss) if self._gradients() else loss * 0])

@@ -49,7 +49,7 @@ def train_steps(
 def own_batches(engine: Engine, corpus: Corpus, rows: Ints, undivided: bool = False) -> Iterator[Batch]:
     setup, group = engine.network.kit.setup, engine.group
     limit = 2**62 if undivided else setup.micro_batch_tokens
-    return share_of(corpus, rows, limit, setup.path == "stock", group.rank, group.size)
+    return share_of(corpus, rows, limit, setup.path == "stock", group.rank, group.size, setup.shared_prefix)
 
 
 def _likely_cause(engine: Engine, state: RunState) -> str:

@@ -5,15 +5,16 @@ from pathlib import Path
 
 import torch
 
-from snugtune.data.packing import Batch
 from snugtune.data.prepare import Prepared
 from snugtune.models.assemble import assemble
 from snugtune.models.checkpoint import Checkpoint
 from snugtune.models.saving import save_model
 from snugtune.models.source import ModelSource
 from snugtune.ops.device import Device
+from snugtune.ops.fusing import COMPILER
 from snugtune.planner.workload import Workload
 from snugtune.spec.errors import StoppedError
+from snugtune.spec.findings import Finding
 from snugtune.step.engines.building import build_engine
 from snugtune.step.engines.engine import Engine
 from snugtune.step.engines.group import Fetch, Group
@@ -41,6 +42,7 @@ class Work:
         self._group, self._emit = group, emit
         self._checkpoints = Checkpoints(Path(order.out))
         self._patience = max(_LEAST_PATIENCE_SECONDS, 10 * (order.plan.seconds or 3600) / order.plan.steps)
+        self._has_told_of_compiler = False
 
     def do(self, device: Device, budget: Budget) -> RunState:
         order = self._order
@@ -50,16 +52,21 @@ class Work:
             engine = self._load(device)
             budget.give_back()
             if (sample := self._workload.sample(order.plan.setup)).is_worth_rehearsing:
-                self._emit("stage", stage="Rehearsing the largest batch")
+                self._emit(
+                    "stage",
+                    stage="Rehearsing the largest batch" + ", and compiling" * order.plan.setup.compile,
+                )
                 # Kernels are loaded and links set up at their first use, and no layer is counted.
                 with self._group.patient_for(5 * self._patience):
-                    engine.rehearse(map(Batch.of_sizes, sample.worst), sample.accumulates)
+                    engine.rehearse(map(sample.batch, sample.worst), sample.accumulates)
+                self._tell_of_compiler()
             if order.start_from:
                 engine.restore(self._checkpoints.tensors(order.start_from))
                 engine.scale.value, engine.scale.good_steps = state.loss_scale or (engine.scale.value, 0)
             with stop_requests() as signals:
                 self._emit("stage", stage=TRAINING)
                 self._train(engine, state, budget, signals)
+                self._tell_of_compiler()
                 self._emit("stage", stage="Saving")
                 engine.optimizer.states.clear()
                 budget.give_back()
@@ -68,6 +75,16 @@ class Work:
                 if number := int(self._group.max(max(signals, default=0))[0]):
                     raise StoppedError("Stopped with the model saved.", "--resume finishes the run.", number)
         return state
+
+    def _tell_of_compiler(self) -> None:
+        if self._order.plan.setup.compile and COMPILER.failure and not self._has_told_of_compiler:
+            self._has_told_of_compiler = True
+            message = f"torch.compile failed, so the run goes without it, a little slower: {COMPILER.failure}"
+            fix = "To plan without it, add: --set compile=false"
+            self._emit(
+                "finding",
+                finding=Finding(code="compile-failed", severity="warning", message=message, fix=fix),
+            )
 
     def _load(self, device: Device) -> Engine:
         job, setup, source, data = self._order.job, self._order.plan.setup, self._source, self._data

@@ -1,7 +1,7 @@
 """What all causal families share: embedding, positions, a stack of layers, and the head."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from snugtune.data.packing import Batch
 from snugtune.models.network import Kit, Network
 from snugtune.ops.attention.kernels import Scoring
-from snugtune.ops.attention.layout import positions_of
+from snugtune.ops.attention.layout import places_of, positions_of, without_repeats
 from snugtune.ops.attention.pattern import Pattern
 from snugtune.ops.recompute import Layer
 from snugtune.ops.rotary import Rotation
@@ -20,6 +20,11 @@ from snugtune.ops.rotary import Rotation
 class Context:
     patterns: dict[int | None, Pattern]
     rotations: dict[str, Rotation]
+    # In the last layer, the positions that are trained. After attention nothing reads the others.
+    needed_T: Tensor | None = None
+
+    def narrow(self, x_TD: Tensor) -> Tensor:
+        return x_TD if self.needed_T is None else x_TD.index_select(0, self.needed_T)
 
 
 class CausalLayer(Layer):
@@ -32,7 +37,10 @@ class CausalLayer(Layer):
         self.rotary_prefix = ""
 
     def attend(self, q_THD: Tensor, k_THD: Tensor, v_THD: Tensor, context: Context) -> Tensor:
-        return context.patterns[self.window].attend(q_THD, k_THD, v_THD, self.scoring).flatten(1)
+        """At the positions that `context.narrow` keeps."""
+        return context.narrow(
+            context.patterns[self.window].attend(q_THD, k_THD, v_THD, self.scoring).flatten(1)
+        )
 
 
 class ScaledEmbedding(nn.Module):
@@ -79,14 +87,16 @@ class CausalNetwork(Network):
         return list(self.blocks)
 
     def forward(self, batch: Batch) -> Tensor:
-        kit, put = self.kit, self.kit.device.put
-        hidden_TD, rotations = self.embed(put(batch.tokens), put(positions_of(batch.lengths)))
-        patterns = {window: kit.patterns.causal(batch.lengths, window) for window in self._windows}
+        kit, put, shared = self.kit, self.kit.device.put, batch.shared
+        tokens, lengths, predicting_at = batch.causal_inputs()
+        is_kept = without_repeats(lengths, shared)
+        hidden_TD, rotations = self.embed(put(tokens[is_kept]), put(positions_of(lengths)[is_kept]))
+        patterns = {window: kit.patterns.causal(lengths, window, shared) for window in self._windows}
         context = Context(patterns, rotations)
-        for block in self.blocks:
-            hidden_TD = block(hidden_TD, context)
-        hidden_TD = self.norm(hidden_TD.index_select(0, put(batch.trained_at - 1)))
-        return self.loss(hidden_TD, put(batch.tokens[batch.trained_at]))
+        last = replace(context, needed_T=put(places_of(lengths, shared)[predicting_at]))
+        for number, block in enumerate(self.blocks, 1):
+            hidden_TD = block(hidden_TD, last if number == len(self.blocks) else context)
+        return self.loss(self.norm(hidden_TD), put(batch.tokens[batch.trained_at]))
 
     def embed(self, tokens_T: Tensor, positions_T: Tensor) -> tuple[Tensor, dict[str, Rotation]]:
         hidden_TD = self.embedding(tokens_T).to(self.kit.residual_dtype)

@@ -25,3 +25,5 @@ class Family:
     activation_key: str
     # Linear layers whose values pass fp16's range, by the last part of their names.
     overflowing: tuple[str, ...] = ()
+    # Linear layers of one module that read the same input, in the order in which `Projections` gets them.
+    joined: tuple[tuple[str, ...], ...] = ()

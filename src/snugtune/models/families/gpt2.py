@@ -27,7 +27,7 @@ class _Gpt2Layer(CausalLayer):
             self.qkv(self.attention_norm(hidden_TD)).unflatten(1, (3, self.heads, -1)).unbind(1)
         )
         hidden_TD = self.attention_dropout.add_to(
-            hidden_TD, self.o(self.attend(q_THD, k_THD, v_THD, context))
+            context.narrow(hidden_TD), self.o(self.attend(q_THD, k_THD, v_THD, context))
         )
         return self.tiled(self._feed_forward, hidden_TD)
 

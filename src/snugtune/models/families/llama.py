@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from snugtune.models.families.causal import CausalLayer, CausalNetwork, Context
 from snugtune.models.families.family import AttentionNeeds, Family
 from snugtune.models.network import Kit, Network
-from snugtune.ops.activation import activate
-from snugtune.ops.norm import LayerNorm, RmsNorm
+from snugtune.ops.activation import activate_gate
+from snugtune.ops.norm import LayerNorm
+from snugtune.ops.projections import Projections
 
 
 class _NormOfEachHead(nn.Module):
@@ -25,14 +26,14 @@ class _NormOfEachHead(nn.Module):
         return torch.stack([norm(x_TD) for norm, x_TD in heads], 1).to(x_THD.dtype)
 
 
-def _norm(source: Any, config: Any, dtype: torch.dtype) -> nn.Module:
+def _norm(source: Any, config: Any, kit: Kit, dtype: torch.dtype) -> nn.Module:
     if source is None:
         return nn.Identity()
     if isinstance(source, nn.LayerNorm):
         return LayerNorm(source)
     if hasattr(source, "norms"):
         return _NormOfEachHead(source)
-    return RmsNorm(source, config.rms_norm_eps, dtype, plus_one=config.model_type.startswith("gemma"))
+    return kit.rms_norm(source, config.rms_norm_eps, dtype, plus_one=config.model_type.startswith("gemma"))
 
 
 class _LlamaLayer(CausalLayer):
@@ -48,13 +49,16 @@ class _LlamaLayer(CausalLayer):
 
         def norm(owner: Any, *names: str, dtype: torch.dtype = kit.residual_dtype) -> nn.Module:
             return _norm(
-                next((getattr(owner, name) for name in names if hasattr(owner, name)), None), config, dtype
+                next((getattr(owner, name) for name in names if hasattr(owner, name)), None),
+                config,
+                kit,
+                dtype,
             )
 
         self.attention_norm = norm(layer, "input_layernorm", dtype=kit.dtype)
         # Phi-3 has one layer for queries, keys and values, and one for gate and up.
         names = ["qkv_proj"] if hasattr(attention, "qkv_proj") else ["q_proj", "k_proj", "v_proj"]
-        self.qkv = nn.ModuleList(getattr(attention, name) for name in names)
+        self.qkv = Projections(*(getattr(attention, name) for name in names))
         self.head_size = attention.head_dim
         self.head_counts = [
             config.num_attention_heads,
@@ -72,7 +76,7 @@ class _LlamaLayer(CausalLayer):
         self.is_parallel = getattr(config, "use_parallel_residual", False)
         self.feed_forward_norm = norm(layer, "pre_feedforward_layernorm", "post_attention_layernorm")
         names = ["gate_up_proj"] if hasattr(mlp, "gate_up_proj") else ["gate_proj", "up_proj"]
-        self.gate_up = nn.ModuleList(getattr(mlp, name) for name in names)
+        self.gate_up = Projections(*(getattr(mlp, name) for name in names))
         self.activation = getattr(config, "hidden_activation" if norms_outputs else "hidden_act")
         self.down = mlp.down_proj
         self.after_feed_forward = norm(layer, "post_feedforward_layernorm")
@@ -83,25 +87,26 @@ class _LlamaLayer(CausalLayer):
     def compute(self, hidden_TD: Tensor, context: Context) -> Tensor:
         normed_TD = self.attention_norm(hidden_TD)
         hidden_TD = self.attention_dropout.add_to(
-            hidden_TD, self.after_attention(self.o(self.attend(*self._heads(normed_TD, context), context)))
+            context.narrow(hidden_TD),
+            self.after_attention(self.o(self.attend(*self._heads(normed_TD, context), context))),
         )
         if self.is_parallel:
-            return self.tiled(self._feed_forward, hidden_TD, normed_TD)
+            return self.tiled(self._feed_forward, hidden_TD, context.narrow(normed_TD))
         del normed_TD
         return self.tiled(
             lambda tile, part: self._feed_forward(tile, self.feed_forward_norm(tile), part), hidden_TD
         )
 
     def _heads(self, normed_TD: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
-        parts = [linear(normed_TD).unflatten(1, (-1, self.head_size)) for linear in self.qkv]
-        q_THD, k_THD, v_THD = parts if len(parts) == 3 else parts[0].split(self.head_counts, 1)
+        parts = [each.unflatten(1, (-1, self.head_size)) for each in self.qkv(normed_TD)]
         rotate = context.rotations[self.rotary_prefix]
+        if len(parts) == 1 and isinstance(self.q_norm, nn.Identity):
+            return rotate(parts[0], sum(self.head_counts[:2])).split(self.head_counts, 1)
+        q_THD, k_THD, v_THD = parts if len(parts) == 3 else parts[0].split(self.head_counts, 1)
         return rotate(self.q_norm(q_THD)), rotate(self.k_norm(k_THD)), v_THD
 
     def _feed_forward(self, hidden_TD: Tensor, normed_TD: Tensor, part: int) -> Tensor:
-        parts = [linear(normed_TD, part) for linear in self.gate_up]
-        gate_TF, up_TF = parts if len(parts) == 2 else parts[0].chunk(2, 1)
-        branch_TD = self.down(activate(self.activation, gate_TF, up_TF), part)
+        branch_TD = self.down(activate_gate(self.activation, self.gate_up(normed_TD, part)), part)
         return self.dropout.add_to(hidden_TD, self.after_feed_forward(branch_TD), part)
 
 
@@ -112,7 +117,7 @@ def _soft_cap(config: Any) -> float | None:
 def _network(model: Any, kit: Kit) -> Network:
     body, config = model.model, model.config
     blocks = [_LlamaLayer(layer, config, kit) for layer in body.layers]
-    return CausalNetwork(model, kit, blocks, _norm(body.norm, config, kit.dtype), rotary=body.rotary_emb)
+    return CausalNetwork(model, kit, blocks, _norm(body.norm, config, kit, kit.dtype), rotary=body.rotary_emb)
 
 
 def _needs(config: Any) -> AttentionNeeds:
@@ -121,7 +126,8 @@ def _needs(config: Any) -> AttentionNeeds:
 
 
 _GEMMA_OVERFLOWING = ("o_proj", "gate_proj", "up_proj", "down_proj")
+_JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
-LLAMA = Family(_network, _needs, "hidden_act")
-GEMMA = Family(_network, _needs, "hidden_act", _GEMMA_OVERFLOWING)
-LATER_GEMMA = Family(_network, _needs, "hidden_activation", _GEMMA_OVERFLOWING)
+LLAMA = Family(_network, _needs, "hidden_act", joined=_JOINED)
+GEMMA = Family(_network, _needs, "hidden_act", _GEMMA_OVERFLOWING, _JOINED)
+LATER_GEMMA = Family(_network, _needs, "hidden_activation", _GEMMA_OVERFLOWING, _JOINED)

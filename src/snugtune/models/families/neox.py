@@ -31,6 +31,7 @@ class _NeoxLayer(CausalLayer):
         )
         rotate = context.rotations[self.rotary_prefix]
         mixed_TD = self.attend(rotate(q_THD), rotate(k_THD), v_THD, context)
+        hidden_TD = context.narrow(hidden_TD)
         attended_TD = self.attention_dropout.add_to(hidden_TD, self.o(mixed_TD))
         return self.tiled(self._feed_forward, attended_TD, hidden_TD if self.is_parallel else attended_TD)
 

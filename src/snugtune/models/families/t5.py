@@ -1,5 +1,6 @@
 """T5, FLAN-T5, UL2 and mT5, with tokens flat everywhere but inside attention."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,12 +10,12 @@ from torch import Tensor, nn
 from snugtune.data.packing import Batch, Ints
 from snugtune.models.families.family import AttentionNeeds, Family
 from snugtune.models.network import Kit, Network
-from snugtune.ops.activation import activate
+from snugtune.ops.activation import activate, activate_gate
 from snugtune.ops.attention.cache import Recalling
 from snugtune.ops.attention.kernels import Scoring
 from snugtune.ops.attention.layout import starts_of
 from snugtune.ops.attention.pattern import Pattern
-from snugtune.ops.norm import RmsNorm
+from snugtune.ops.projections import Projections
 from snugtune.ops.recompute import Layer
 
 
@@ -25,28 +26,34 @@ class T5Context(NamedTuple):
 
 
 class _Attention(nn.Module):
-    def __init__(self, norm: Any, attention: Any, config: Any, kit: Kit) -> None:
+    def __init__(self, norm: Any, attention: Any, config: Any, kit: Kit, is_cross: bool = False) -> None:
         super().__init__()
-        self.norm = RmsNorm(norm, config.layer_norm_epsilon, kit.dtype)
-        self.q, self.k, self.v, self.o = attention.q, attention.k, attention.v, attention.o
+        self.norm = kit.rms_norm(norm, config.layer_norm_epsilon, kit.dtype)
+        # Across, the queries read the decoder, and keys and values the encoder.
+        self.q: Any = attention.q if is_cross else None
+        self.projections = Projections(*[attention.q] * (not is_cross), attention.k, attention.v)
+        self.o = attention.o
         self.weight_dropout = kit.dropout(config.dropout_rate)
         self.dropout = kit.residual_dropout(config.dropout_rate)
-        self.heads = (config.num_heads, config.d_kv)
+        self.heads, self.head_size = config.num_heads, config.d_kv
 
     def forward(self, hidden_TD: Tensor, pattern: Pattern, encoded_TD: Tensor | None = None) -> Tensor:
         normed_TD = self.norm(hidden_TD)
-        mixed_THD = pattern.attend(
-            self.q(normed_TD).unflatten(1, self.heads),
-            *self.keys_and_values(normed_TD if encoded_TD is None else encoded_TD),
-            Scoring(1.0, self.weight_dropout),
-        )
+        if encoded_TD is None:
+            q_THD, k_THD, v_THD = self.project(normed_TD)
+        else:
+            q_THD, (k_THD, v_THD) = self.q(normed_TD).unflatten(1, (self.heads, -1)), self.project(encoded_TD)
+        mixed_THD = pattern.attend(q_THD, k_THD, v_THD, Scoring(1.0, self.weight_dropout))
+        del q_THD, k_THD, v_THD
         return self.dropout.add_to(hidden_TD, self.o(mixed_THD.flatten(1)))
 
-    def keys_and_values(self, read_TD: Tensor) -> tuple[Tensor, Tensor]:
-        return self.k(read_TD).unflatten(1, self.heads), self.v(read_TD).unflatten(1, self.heads)
+    def project(self, read_TD: Tensor) -> Sequence[Tensor]:
+        """Queries, keys and values, or across only the last two."""
+        parts = [each.unflatten(1, (-1, self.head_size)) for each in self.projections(read_TD)]
+        return parts if len(parts) > 1 else parts[0].split(self.heads, 1)
 
     def recall(self, hidden_BD: Tensor, kept: Recalling) -> Tensor:
-        q_BHD = self.q(self.norm(hidden_BD)).unflatten(1, self.heads)
+        q_BHD = self.q(self.norm(hidden_BD)).unflatten(1, (self.heads, -1))
         return hidden_BD + self.o(kept.recall(q_BHD, Scoring(1.0, self.weight_dropout)).flatten(1))
 
 
@@ -56,12 +63,12 @@ class _T5Layer(Layer):
         first, *middle, last = block.layer
         self.own = _Attention(first.layer_norm, first.SelfAttention, config, kit)
         self.cross = (
-            _Attention(middle[0].layer_norm, middle[0].EncDecAttention, config, kit) if middle else None
+            _Attention(middle[0].layer_norm, middle[0].EncDecAttention, config, kit, True) if middle else None
         )
-        self.norm = RmsNorm(last.layer_norm, config.layer_norm_epsilon, kit.residual_dtype)
+        self.norm = kit.rms_norm(last.layer_norm, config.layer_norm_epsilon, kit.residual_dtype)
         dense = last.DenseReluDense
-        self.gate = dense.wi_0 if config.is_gated_act else dense.wi
-        self.up: nn.Module | None = dense.wi_1 if config.is_gated_act else None
+        self.is_gated, self.inner_size = config.is_gated_act, config.d_ff
+        self.up = Projections(dense.wi_0, dense.wi_1) if self.is_gated else dense.wi
         self.down = dense.wo
         self.activation = config.dense_act_fn
         self.inner_dropout = kit.residual_dropout(config.dropout_rate)
@@ -79,10 +86,9 @@ class _T5Layer(Layer):
         return self._feed_forward(self.cross.recall(self.own(hidden_BD, own), cross), 0)
 
     def _feed_forward(self, hidden_TD: Tensor, part: int) -> Tensor:
-        normed_TD = self.norm(hidden_TD)
-        gate_TF = self.gate(normed_TD, part)
-        up_TF = None if self.up is None else self.up(normed_TD, part)
-        inner_TF = activate(self.activation, gate_TF, up_TF, self.inner_dropout.mask(gate_TF.shape, part))
+        mask_TF = self.inner_dropout.mask(torch.Size((len(hidden_TD), self.inner_size)), part)
+        activation = activate_gate if self.is_gated else activate
+        inner_TF = activation(self.activation, self.up(self.norm(hidden_TD), part), mask_TF)
         return self.dropout.add_to(hidden_TD, self.down(inner_TF, part), part)
 
 
@@ -96,7 +102,7 @@ class _Stack(nn.Module):
             attention._relative_position_bucket,
         )
         self.blocks = nn.ModuleList(_T5Layer(block, config, kit) for block in stack.block)
-        self.norm = RmsNorm(stack.final_layer_norm, config.layer_norm_epsilon, kit.dtype)
+        self.norm = kit.rms_norm(stack.final_layer_norm, config.layer_norm_epsilon, kit.dtype)
         self.first_dropout = kit.residual_dropout(config.dropout_rate)
         self.last_dropout = kit.dropout(config.dropout_rate)
 
@@ -159,4 +165,5 @@ T5 = Family(
     lambda config: AttentionNeeds(config.d_kv, config.dropout_rate, position_bias=True),
     activation_key="dense_act_fn",
     overflowing=("o", "wi", "wi_0", "wi_1", "wo"),
+    joined=(("q", "k", "v"), ("wi_0", "wi_1")),
 )

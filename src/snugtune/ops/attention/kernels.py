@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -10,6 +12,8 @@ from torch.nn import functional
 from snugtune.ops.dropout import Dropout
 
 _aten = torch.ops.aten
+# The CPU's kernel skips hidden keys only by the 512, which up to about this length leaves much to gain.
+_KEY_BLOCK, _MOST_BLOCKED_KEYS = 128, 768
 
 
 @dataclass(frozen=True)
@@ -29,9 +33,43 @@ def cpu(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scoring: Scoring, part: int
 ) -> Tensor:
     """Fused, with no dropout, no soft cap and no gradient for the bias."""
+    if (
+        causal
+        and bias is None
+        and q.dtype == torch.float32
+        and 1.5 * _KEY_BLOCK < q.shape[2] <= _MOST_BLOCKED_KEYS
+    ):
+        return _CausalOnCpu.apply(q, k, v, scoring.scale)
     return _aten._scaled_dot_product_flash_attention_for_cpu(
         q, k, v, 0.0, causal, attn_mask=bias, scale=scoring.scale
     )[0]
+
+
+class _CausalOnCpu(torch.autograd.Function):
+    """Backward gives the kernel a block of keys at a time, with only the queries that see them."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        mixed, log_sums = _aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, True, scale=scale)
+        ctx.save_for_backward(q, k, v, mixed, log_sums)
+        ctx.scale = scale
+        return mixed
+
+    @staticmethod
+    def backward(ctx: Any, dmixed: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, mixed, log_sums = ctx.saved_tensors
+        dq, dk, dv = None, torch.empty_like(k), torch.empty_like(v)
+        for start in range(0, k.shape[2], _KEY_BLOCK):
+            later, block = np.s_[:, :, start:], np.s_[:, :, start : start + _KEY_BLOCK]
+            inputs = dmixed[later], q[later], k[block], v[block], mixed[later], log_sums[later]
+            dq_later, dk[block], dv[block] = _aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                *inputs, 0.0, True, scale=ctx.scale
+            )
+            if dq is None:
+                dq = dq_later
+            else:
+                dq[later].add_(dq_later)
+        return dq, dk, dv, None
 
 
 def efficient(
@@ -56,7 +94,7 @@ def math(
     if scoring.soft_cap:
         scores_BHLS = (scores_BHLS / scoring.soft_cap).tanh() * scoring.soft_cap
     if bias is not None:
-        scores_BHLS = scores_BHLS + bias
+        scores_BHLS = scores_BHLS.add_(bias)
     scores_BHLS = scores_BHLS.softmax(-1)
     return scoring.dropout(scores_BHLS, part) @ v
 

@@ -1,6 +1,7 @@
 """Who attends to whom in one micro-batch. A pattern is made once, and serves every layer."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -32,16 +33,19 @@ class PatternMaker:
     device: Device
     dtype: torch.dtype
 
-    def causal(self, lengths: Ints, window: int | None = None) -> Pattern:
+    def causal(self, lengths: Ints, window: int | None = None, shared: int = 0) -> Pattern:
+        """The flat tokens hold only once the `shared` ones that every example begins with."""
         longest = int(lengths.max())
         if self.kernel == "flash":
-            return _Flat(self.device.put(np.cumsum([0, *lengths], dtype=np.int32)), longest, window)
+            each_alone = [slice(number, number + 1) for number in range(len(lengths))]
+            ends = self.device.put(np.cumsum([0, *lengths], dtype=np.int32))
+            return _Flat(Grouping(lengths, each_alone, self.device, shared), ends, longest, window)
         if window is not None and window >= longest:
             window = None
         by_distance = None
         if window is not None or self.kernel == "math":
             by_distance = self._hide_by_distance(longest, window)
-        return _Grouped(self, lengths, lengths, by_distance, causal=True, window=window)
+        return _Grouped(self, lengths, lengths, by_distance, causal=True, window=window, shared=shared)
 
     def biased(self, lengths: Ints, by_distance_HN: Tensor, causal: bool) -> Pattern:
         """With a bias for each head and each key position less query position, from 1 - longest upward."""
@@ -65,14 +69,17 @@ class PatternMaker:
 
 @dataclass(frozen=True)
 class _Flat:
+    grouping: Grouping
     ends: Tensor
     longest: int
     window: int | None
 
     def attend(self, q_THD: Tensor, k_THD: Tensor, v_THD: Tensor, scoring: Scoring) -> Tensor:
-        return kernels.flash(
+        q_THD, k_THD, v_THD = map(self.grouping.spread, (q_THD, k_THD, v_THD))
+        mixed_THD = kernels.flash(
             q_THD, k_THD, v_THD, self.ends, self.longest, self.window, scoring.scale, scoring.dropout.rate
         )
+        return self.grouping.collect(mixed_THD, q_THD.shape[1])
 
 
 class _Grouped:
@@ -84,15 +91,17 @@ class _Grouped:
         by_distance_HN: Tensor | None,
         causal: bool,
         window: int | None = None,
+        shared: int = 0,
     ) -> None:
         self._kernel = kernels.KERNELS[maker.kernel]
         self._by_distance_HN, self._causal, self._window = by_distance_HN, causal, window
         self._holds_scores = by_distance_HN is not None or maker.kernel == "math"
         groups = group_neighbours(query_lengths, key_lengths, _SPARE_SCORES[maker.kernel])
-        self._queries = Grouping(query_lengths, groups, maker.device)
-        self._keys = (
-            self._queries if key_lengths is query_lengths else Grouping(key_lengths, groups, maker.device)
+        grouping = partial(
+            Grouping, groups=groups, device=maker.device, shared=shared, by_head=maker.kernel == "math"
         )
+        self._queries = grouping(query_lengths)
+        self._keys = self._queries if key_lengths is query_lengths else grouping(key_lengths)
 
         # A causal query never looks as far as the padding, which comes last.
         self._padding_B11S: list[Tensor | None] = []

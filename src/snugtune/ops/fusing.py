@@ -1,0 +1,69 @@
+"""Stretches of elementwise work that run as one kernel. Each is one operation to a trace, as it is in a run."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+_LIBRARY = torch.library.Library("snugtune", "FRAGMENT")
+
+
+@dataclass
+class Compiler:
+    is_on: bool = False
+    # Why compiling failed. From then on the formulas run as they are written.
+    failure: str | None = None
+
+
+# For the whole process, since a GPU's backward pass runs on another thread.
+COMPILER = Compiler()
+
+
+@contextmanager
+def compiling(is_on: bool) -> Iterator[None]:
+    COMPILER.is_on = is_on
+    try:
+        yield
+    finally:
+        COMPILER.is_on = False
+
+
+def one_operation(function: Callable[..., Any], shapes: Callable[..., Any]) -> Callable[..., Any]:
+    """`shapes` takes the same arguments on "meta". Neither has a gradient, or changes its arguments."""
+    name = shapes.__name__.lstrip("_")
+    _LIBRARY.define(name + torch.library.infer_schema(shapes, mutates_args=()))
+    _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, shapes, "Meta")
+    return getattr(torch.ops.snugtune, name).default
+
+
+def compiled(formula: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles at the first call, once for tensors of any size."""
+
+    @functools.cache
+    def kernel() -> Callable[..., Any]:
+        # Whether a CPU's loop is shared among threads must not depend on the first call's size.
+        options: dict[str, Any] = {"cpp.dynamic_threads": True, "compile_threads": 1}
+        return torch.compile(formula, dynamic=True, options=options)
+
+    def run(*arguments: Any) -> Any:
+        if COMPILER.failure is None:
+            from torch._dynamo.exc import TorchDynamoException
+
+            try:
+                # Which inputs need a gradient is no reason to compile again.
+                return kernel()(*map(_detached, arguments))
+            except TorchDynamoException as error:
+                COMPILER.failure = str(error).strip().partition("\n")[0][:200]
+        return formula(*arguments)
+
+    return one_operation(run, formula)
+
+
+def _detached(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_detached(each) for each in value]
+    return value.data if isinstance(value, torch.Tensor) else value
