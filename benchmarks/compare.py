@@ -4,10 +4,14 @@ Both get the same tokens, recipe and dtype, and stock PEFT scores both adapters 
 """
 
 import argparse
+import gc
 import json
+import shutil
 import statistics
+import time
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import peft
@@ -15,7 +19,7 @@ import torch
 from running import GIB, first_rows, print_header, print_row, python_json, scratch_folder, train
 
 from snugtune.data.corpus import Corpus
-from snugtune.data.prepare import prepare
+from snugtune.data.prepare import Prepared, prepare
 from snugtune.models.hub import quiet_libraries
 from snugtune.models.source import ModelSource
 from snugtune.models.targets import linear_layers
@@ -68,7 +72,16 @@ def matmul_rate(dtype: str) -> float:
     return rates.matmul_flops[best] / (slowdown_now(rates, best) if hardware.kind == "cpu" else 1)
 
 
-def main() -> None:
+class Measured(NamedTuple):
+    tokens_per_second: float
+    peak_gib: float
+    loss: float
+    share_of_rate: float
+    rate: float
+    command_seconds: float
+
+
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("data", help="JSON Lines")
@@ -80,68 +93,117 @@ def main() -> None:
     parser.add_argument("--max-length", type=int, default=1024)
     parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--dtype", help="default: the one that snugtune plans")
+    parser.add_argument("--dropout", type=float, help="on both sides; default: the model's own")
+    parser.add_argument("--quantize", choices=["none", "nf4"], default="none", help="on both sides")
+    parser.add_argument(
+        "--peers",
+        nargs="*",
+        choices=["plain", "grouped", "compiled", "grouped+compiled"],
+        default=["plain"],
+        help="as it is, with its batches grouped by length, and under torch.compile",
+    )
+    parser.add_argument("--longer", type=int, help="also run snugtune on so many times the rows")
     parser.add_argument("--repeats", type=int, default=1)
-    options = parser.parse_args()
+    return parser.parse_args()
 
-    with scratch_folder() as folder, quiet_libraries():
-        data = first_rows(options.data, options.rows, folder / "train.jsonl")
-        held_out = first_rows(options.held_out, options.held_out_rows, folder / "held_out.jsonl")
+
+class Contest:
+    def __init__(self, options: argparse.Namespace, folder: Path) -> None:
+        self.options, self.folder, self.dtype = options, folder, options.dtype
+        self.held_out = first_rows(options.held_out, options.held_out_rows, folder / "held_out.jsonl")
+        self.source = ModelSource.open(Job(model=options.model))
+
+    def ours(self, rows: int, seed: int) -> Measured:
+        options, (data, prepared) = self.options, self._prepare(rows)
+        flags = ["--no-eval", "--no-repair-tokenizer", "--epochs", 1, "--warmup", 0, "--lr", options.lr]
+        flags += ["--batch-size", options.batch_size, "--max-length", options.max_length, "--seed", seed]
+        flags += ["--quantize", options.quantize]
+        flags += ["--set", f"dtype={options.dtype}"] if options.dtype else []
+        flags += ["--dropout", options.dropout] if options.dropout is not None else []
+        started = time.perf_counter()
+        result = train(options.model, data, self.folder / "run", *flags)
+        self.dtype = result["plan"]["setup"]["dtype"]
+        assert result["tokens"] == prepared.train.sizes[:, 0].sum()
+        return self._measured(result, time.perf_counter() - started, prepared)
+
+    def peer(self, tuning: str, seed: int) -> Measured:
+        _, prepared = self._prepare(self.options.rows)
+        task = vars(self.options) | {
+            "is_seq2seq": self.source.is_seq2seq,
+            "dtype": self.dtype,
+            "seed": seed,
+            "tuning": tuning,
+            "micro_batch": self.options.peer_micro_batch,
+            "out": str(self.folder / "run"),
+            "examples": as_features(prepared.train),
+        }
+        (self.folder / "task.json").write_text(json.dumps(task))
+        shutil.rmtree(self.folder / "run", ignore_errors=True)
+        started = time.perf_counter()
+        result = python_json(Path(__file__).with_name("peer.py"), self.folder / "task.json")
+        result["peak_bytes"] += CUDA_CONTEXT * torch.cuda.is_available()
+        if "compiled" in tuning:
+            # As in a run long enough for compiling not to count: by the median step of the later half.
+            steps = result["step_seconds"]
+            result["train_seconds"] = statistics.median(steps[len(steps) // 2 :]) * len(steps)
+        return self._measured(result, time.perf_counter() - started, prepared)
+
+    def _prepare(self, rows: int) -> tuple[Path, Prepared]:
+        data = first_rows(self.options.data, rows, self.folder / f"train-{rows}.jsonl")
         job = Job(
-            model=options.model,
+            model=self.options.model,
             data=str(data),
-            eval_data=str(held_out),
-            max_length=options.max_length,
+            eval_data=str(self.held_out),
+            max_length=self.options.max_length,
             repair_tokenizer=False,
         )
-        source = ModelSource.open(job)
-        prepared = prepare(job, source.facts)
-        assert prepared.held_out is not None
-        tokens, flops = int(prepared.train.sizes[:, 0].sum()), useful_flops(source, prepared.train)
-        flags = ["--no-eval", "--no-repair-tokenizer", "--epochs", 1, "--warmup", 0, "--lr", options.lr]
-        flags += ["--batch-size", options.batch_size, "--max-length", options.max_length]
-        flags += ["--set", f"dtype={options.dtype}"] if options.dtype else []
+        return data, prepare(job, self.source.facts)
 
-        rows: dict[str, list[list[float]]] = {"snugtune": [], "peer": []}
+    def _measured(self, result: dict[str, Any], command_seconds: float, prepared: Prepared) -> Measured:
+        assert prepared.held_out is not None
+        rate, seconds = matmul_rate(self.dtype), result["train_seconds"]
+        loss = stock_loss(self.source, self.folder / "run" / "model", prepared.held_out)
+        # Or the next run would find that model's memory still taken.
+        gc.collect()
+        torch.cuda.empty_cache()
+        speed = int(prepared.train.sizes[:, 0].sum()) / seconds
+        share = useful_flops(self.source, prepared.train) / seconds / rate
+        return Measured(speed, result["peak_bytes"] / GIB, loss, share, rate / 1e9, command_seconds)
+
+
+def main() -> None:
+    options = parse_options()
+    with scratch_folder() as folder, quiet_libraries():
+        contest = Contest(options, folder)
+        runs = {"snugtune": partial(contest.ours, options.rows)}
+        runs |= {f"peer, {tuning}": partial(contest.peer, tuning) for tuning in options.peers}
+        if options.longer:
+            runs[f"snugtune, {options.longer} times the rows"] = partial(
+                contest.ours, options.longer * options.rows
+            )
+        found: dict[str, list[Measured]] = {name: [] for name in runs}
         print_header(
-            "Run", "Tokens/s", "Peak GiB", "Held-out loss", "Share of matmul rate", "GFLOP/s just after"
+            "Run",
+            "Tokens/s",
+            "Peak GiB",
+            "Held-out loss",
+            "Share of matmul rate",
+            "GFLOP/s just after",
+            "Command, s",
         )
         for seed in range(options.repeats):
-            for name in rows:
-                out = folder / name
-                result: dict[str, Any]
-                if name == "snugtune":
-                    result = train(options.model, data, out, *flags, "--seed", seed)
-                    dtype = result["plan"]["setup"]["dtype"]
-                    assert result["tokens"] == tokens
-                else:
-                    task = vars(options) | {"is_seq2seq": source.is_seq2seq, "dtype": dtype, "seed": seed}
-                    task |= {
-                        "micro_batch": options.peer_micro_batch,
-                        "out": str(out),
-                        "examples": as_features(prepared.train),
-                    }
-                    (folder / "task.json").write_text(json.dumps(task))
-                    result = python_json(Path(__file__).with_name("peer.py"), folder / "task.json")
-                    result["peak_bytes"] += CUDA_CONTEXT * torch.cuda.is_available()
-                rate, seconds = matmul_rate(dtype), result["train_seconds"]
-                loss = stock_loss(source, out / "model", prepared.held_out)
-                speed, peak, share = tokens / seconds, result["peak_bytes"] / GIB, flops / seconds / rate
-                rows[name].append([speed, peak, loss])
-                print_row(
-                    [
-                        f"{name}, {dtype}",
-                        f"{speed:.0f}",
-                        f"{peak:.2f}",
-                        f"{loss:.4f}",
-                        f"{share:.0%}",
-                        f"{rate / 1e9:.0f}",
-                    ]
-                )
-    ours, theirs = ([statistics.mean(column) for column in zip(*runs, strict=True)] for runs in rows.values())
-    print(
-        f"\nMeasured: {ours[0] / theirs[0]:.2f} times the peer's speed, in {ours[1] / theirs[1]:.0%} of its memory, "
-        f"with held-out loss {ours[2]:.4f} against {theirs[2]:.4f}."
-    )
+            for name, run in runs.items():
+                found[name].append(measured := run(seed))
+                cells = map(format, measured, (".0f", ".2f", ".4f", ".0%", ".0f", ".0f"))
+                print_row([f"{name}, {contest.dtype}", *cells])
+    means = {name: Measured(*map(statistics.mean, zip(*each, strict=True))) for name, each in found.items()}
+    ours = means.pop("snugtune")
+    for name, other in means.items():
+        print(
+            f"\nMeasured against {name}: {ours.tokens_per_second / other.tokens_per_second:.2f} times its speed, in "
+            f"{ours.peak_gib / other.peak_gib:.0%} of its memory, "
+            f"with held-out loss {ours.loss:.4f} against {other.loss:.4f}."
+        )
 
 
 if __name__ == "__main__":

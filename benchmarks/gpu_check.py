@@ -52,6 +52,7 @@ CASES = {
     "default": Case(),
     "fp16": Case("--set dtype=fp16", needs_card=True),
     "nf4": Case("--quantize nf4", ("bitsandbytes",)),
+    "compiled": Case("--set compile=true", ("triton",), needs_card=True),
     "checkpointed": Case("--set checkpointed_layers={layers}"),
     "offloaded": Case("--set offload_checkpoints=true", needs_card=True),
     "streamed": Case("--set streamed_layers={layers} --set stream_from=ram", needs_card=True),

@@ -31,7 +31,7 @@ def main() -> None:
         print_header("Flags", "Base loss", "Tuned loss", "Seconds", "Peak GiB", "Predicted GiB")
         for choice in CHOICES:
             flags = ["--eval-data", held_out, "--epochs", 1, "--no-repair-tokenizer", *choice.split()]
-            flags += ["--set", "dtype=fp32"]
+            flags += ["--set", "dtype=fp32", "--answers", 0]
             result = train(options.model, data, folder / "run", *flags)
             losses = (f"{result['eval'][which]['loss']:.3f}" for which in ("base", "tuned"))
             peaks = (f"{each['peak_bytes'] / GIB:.2f}" for each in (result, result["plan"]))

@@ -3,6 +3,7 @@
 It imports nothing of snugtune's, and reads the very token ids that snugtune trains on.
 """
 
+import itertools
 import json
 import sys
 import time
@@ -17,15 +18,17 @@ from running import peak_bytes
 
 
 class Stopwatch(transformers.TrainerCallback):
-    started = ended = 0.0
+    def __init__(self) -> None:
+        # The first step's start, and each step's end.
+        self.times: list[float] = []
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self.started = self.started or time.perf_counter()
+        self.times = self.times or [time.perf_counter()]
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        self.ended = time.perf_counter()
+        self.times.append(time.perf_counter())
 
 
 def main() -> None:
@@ -33,7 +36,17 @@ def main() -> None:
     is_seq2seq, dtype = task["is_seq2seq"], task["dtype"]
     transformers.set_seed(task["seed"])
     kind = transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM
-    model = kind.from_pretrained(task["model"], dtype=torch.bfloat16 if dtype == "bf16" else torch.float32)
+    loading: dict[str, Any] = {"dtype": torch.bfloat16 if dtype == "bf16" else torch.float32}
+    if task["dropout"] is not None:
+        loading["dropout_rate" if is_seq2seq else "attention_dropout"] = task["dropout"]
+    if task["quantize"] == "nf4":
+        loading["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=torch.float16 if dtype == "fp16" else loading["dtype"],
+        )
+    model = kind.from_pretrained(task["model"], **loading)
     tokenizer = transformers.AutoTokenizer.from_pretrained(task["model"])
     task_type = "SEQ_2_SEQ_LM" if is_seq2seq else "CAUSAL_LM"
     lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type=task_type)
@@ -44,6 +57,8 @@ def main() -> None:
         "learning_rate": task["lr"],
         "num_train_epochs": 1,
         "gradient_checkpointing": False,
+        "train_sampling_strategy": "group_by_length" if "grouped" in task["tuning"] else "random",
+        "torch_compile": "compiled" in task["tuning"],
         "bf16": dtype == "bf16" and torch.cuda.is_available(),
         "fp16": dtype == "fp16",
         "seed": task["seed"],
@@ -65,7 +80,8 @@ def main() -> None:
         trainer = trl.SFTTrainer(model, arguments, processing_class=tokenizer, peft_config=lora, **common)
     trainer.train()
     trainer.model.save_pretrained(Path(task["out"]) / "model")
-    print(json.dumps({"train_seconds": stopwatch.ended - stopwatch.started, "peak_bytes": peak_bytes()}))
+    steps = [end - start for start, end in itertools.pairwise(stopwatch.times)]
+    print(json.dumps({"train_seconds": sum(steps), "step_seconds": steps, "peak_bytes": peak_bytes()}))
 
 
 if __name__ == "__main__":
