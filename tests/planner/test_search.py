@@ -1,17 +1,21 @@
 """The planner's answers, for model shapes written here and for the published ones."""
 
+import dataclasses
 import json
 import re
 from dataclasses import replace
 from itertools import pairwise
 
+import numpy as np
 import pytest
 
 import snugtune
 from snugtune.data.schedule import Schedule
 from snugtune.planner import pricing
 from snugtune.planner.defaults import with_model_defaults
+from snugtune.planner.ladder import rungs
 from snugtune.planner.stating import state_problems
+from snugtune.planner.variants import variants
 from snugtune.planner.workload import Workload
 from snugtune.spec.request import Request
 
@@ -188,6 +192,13 @@ def test_a_shared_prefix_is_planned_and_trained_as_without_it(tiny_model, tmp_pa
     assert shared.plan.setup.shared_prefix > 320
     assert shared.plan.peak_tensor_bytes < plain.plan.peak_tensor_bytes
     assert shared.losses == pytest.approx(plain.losses, rel=1e-5)
+
+
+def test_the_leanest_setup_gives_up_a_shared_prefix(shaped):
+    workload = Workload(np.array([[2400, 0, 9], *[[2020, 0, 9]] * 15]), Schedule(16, 16, 1, 0), None, 1, 2000)
+    problem = dataclasses.replace(pricer_for(shaped(LLAMA)).problem, workload=workload)
+    ladder = rungs(variants(problem, ["bf16"])[0][0].setup, problem)
+    assert [each.shared_prefix for each in (ladder[0], ladder[-1])] == [2000, 0]
 
 
 def test_evaluation_peaks_no_higher_for_more_rows():

@@ -149,6 +149,10 @@ def test_everything_that_a_card_uses_matches_in_16_bits(tiny_model, family, kern
 
 
 @pytest.mark.parametrize("family", ["flan-t5", "llama"])
-def test_joined_projections_match_in_16_bits(tiny_model, family):
-    setup = Setup(**EVERY, dtype="fp16", storage="fp16")
-    assert_same(result(tiny_model(family), setup, "cpu", 256), reference(tiny_model(family)), tolerance=2e-2)
+@pytest.mark.parametrize("mixes_dtypes", [False, True])
+def test_joined_projections_and_the_loss_match_in_16_bits(tiny_model, family, mixes_dtypes):
+    step = make_step(tiny_model(family), Setup(**EVERY, dtype="fp16", storage="fp16"))
+    step.network.loss.mixes_dtypes = mixes_dtypes
+    assert_same(
+        loss_and_gradients(step, corpus_for(step), 256), reference(tiny_model(family)), tolerance=2e-2
+    )

@@ -52,13 +52,14 @@ def stock_model(folder):
     )
 
 
-def stock_answers(folder, beams):
+def stock_answers(folder, beams, **settings):
     model = stock_model(folder)
     options = {
         "max_new_tokens": LIMIT,
         "num_beams": beams,
         "eos_token_id": STOPS,
         "forced_eos_token_id": None,
+        **settings,
     }
     return [
         model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0].tolist()[
@@ -99,6 +100,8 @@ def test_greedy_and_beam_search_in_batches_agree_with_transformers_on_each_promp
     greedy, searched = answers(generator), answers(generator, beams=3)
     assert greedy == stock_answers(tiny_model(family), beams=1) and len(set(map(len, greedy))) > 1
     assert searched == stock_answers(tiny_model(family), beams=3) != greedy
+    penalized = stock_answers(tiny_model(family), beams=1, repetition_penalty=3.0)
+    assert answers(generator, repetition_penalty=3) == penalized != greedy
 
 
 @pytest.mark.parametrize("family", ["opt", "bart"])

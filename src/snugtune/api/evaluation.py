@@ -24,7 +24,7 @@ from snugtune.use.saved import Saved
 
 _OPTIONS = (
     *("prompt", "response", "max_length", "max_target_length", "skip_bad_rows", "eval_data"),
-    *("answers", "max_new_tokens", "beams", "quantize", "memory", "ram", "set"),
+    *("answers", "max_new_tokens", "beams", "repetition_penalty", "quantize", "memory", "ram", "set"),
 )
 # The limits that each finding shows to have cut the run's own examples.
 _CUT_BY = {

@@ -186,7 +186,7 @@ class Contest:
             message = (
                 f"{cut:,} of {result.answered:,} tuned answers had not ended after {self._limit} tokens."
             )
-            fix = "Train longer if they repeat themselves, or else raise --max-new-tokens in `snugtune eval`."
+            fix = "If they loop, train longer or answer with --repetition-penalty 1.2. Or else raise --max-new-tokens."
             self._note(
                 "answers-hit-limit", "warning" if cut > 0.1 * result.answered else "note", message, fix
             )

@@ -52,7 +52,13 @@ class Kit:
 
     def head_loss(self, head: nn.Module, soft_cap: float | None = None) -> HeadLoss:
         return HeadLoss(
-            head, self.new_rows, self.matmul, self.setup.loss_chunk, self.job.label_smoothing, soft_cap
+            head,
+            self.new_rows,
+            self.matmul,
+            self.setup.loss_chunk,
+            self.job.label_smoothing,
+            soft_cap,
+            self.setup.names_a_card,
         )
 
 

@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-_LIBRARY = torch.library.Library("snugtune", "FRAGMENT")
-
 
 @dataclass
 class Compiler:
@@ -34,9 +32,11 @@ def compiling(is_on: bool) -> Iterator[None]:
 def one_operation(function: Callable[..., Any], shapes: Callable[..., Any]) -> Callable[..., Any]:
     """`shapes` takes the same arguments on "meta". Neither has a gradient, or changes its arguments."""
     name = shapes.__name__.lstrip("_")
-    _LIBRARY.define(name + torch.library.infer_schema(shapes, mutates_args=()))
-    _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, shapes, "Meta")
+    # A notebook that reloads modules comes here again.
+    if not hasattr(torch.ops.snugtune, name):
+        torch.library.define(f"snugtune::{name}", torch.library.infer_schema(shapes, mutates_args=()))
+        torch.library.impl(f"snugtune::{name}", "default", function)
+        torch.library.impl(f"snugtune::{name}", "Meta", shapes)
     return getattr(torch.ops.snugtune, name).default
 
 

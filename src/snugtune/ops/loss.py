@@ -38,8 +38,11 @@ class HeadLoss(nn.Module):
         chunk: int,
         smoothing: float,
         soft_cap: float | None = None,
+        mixes_dtypes: bool = False,
     ) -> None:
+        """A card's kernels can cast as they go. A CPU's would make whole copies, which no trace sees."""
         super().__init__()
+        self.mixes_dtypes = mixes_dtypes
         self.head, self.new_rows, self.matmul = head, new_rows, matmul
         self.chunk, self.smoothing, self.soft_cap = chunk, smoothing, soft_cap
 
@@ -98,7 +101,10 @@ class _HeadLoss(torch.autograd.Function):
                 logits_CV.mul_(layer.soft_cap)
             # The same memory, in fp32, holds in turn the logits, their exponentials and their gradient.
             top_C1 = logits_CV.amax(1, keepdim=True).float()
-            logits_CV = logits_CV.sub_(top_C1) if logits_CV.dtype == torch.float32 else logits_CV - top_C1
+            is_mixed = layer.mixes_dtypes and narrow_CV.dtype != torch.float32
+            logits_CV = (
+                logits_CV - top_C1 if is_mixed and logits_CV is narrow_CV else logits_CV.float().sub_(top_C1)
+            )
             picked_C1 = logits_CV.gather(1, labels_C1)
             if smoothing:
                 picked_C1.lerp_(logits_CV.mean(1, keepdim=True), smoothing)
@@ -115,7 +121,9 @@ class _HeadLoss(torch.autograd.Function):
             if slope_CV is not None:
                 logits_CV.mul_(slope_CV)
             dnew_CN = None if layer.new_rows is None else logits_CV[:, layer.new_rows.ids_N].div_(sum_C1)
-            dlogits_CV = torch.div(logits_CV, sum_C1, out=narrow_CV)
+            dlogits_CV = torch.div(logits_CV, sum_C1, out=narrow_CV if is_mixed else logits_CV)
+            if dlogits_CV.dtype != narrow_CV.dtype:
+                dlogits_CV = narrow_CV.copy_(dlogits_CV)
             del narrow_CV, logits_CV, slope_CV
             dhidden_CD = dhidden_TD[start : start + size].copy_(matmul(dlogits_CV, weight_VD))
             if dnew_CN is not None and drows_ND is not None and rows_ND is not None:

@@ -59,7 +59,7 @@ class Matmul:
             return self(x_TI, torch.addmm(weight_IO.t(), up_RO.t(), down_IR.t(), alpha=scale).t()), self(
                 x_TI, down_IR
             )
-        if up_RO.shape[1] < _ALIASING_WIDTH:
+        if self.kernel != "onednn" or up_RO.shape[1] < _ALIASING_WIDTH:
             return self(x_TI, torch.addmm(weight_IO, down_IR, up_RO, alpha=scale)), self(x_TI, down_IR)
         both_IO, width = torch.cat([weight_IO, down_IR], 1), up_RO.shape[1]
         both_IO[:, :width].addmm_(down_IR, up_RO, alpha=scale)

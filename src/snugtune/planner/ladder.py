@@ -49,6 +49,9 @@ def _changes(start: Setup, problem: Problem) -> Iterator[dict[str, Any]]:
         tile = max(512, _power_of_two(tokens / 16))
         if tokens >= 2 * tile:
             yield {"feed_forward_tile": tile}
+        if start.shared_prefix:
+            # Attention holds a copy of it for each example, beyond the micro-batch's tokens.
+            yield {"shared_prefix": 0}
         if start.matmul == "onednn":
             # Its compiled code takes memory too.
             yield {"matmul": "torch"}

@@ -88,6 +88,10 @@ class Setup(Spec):
         return self.engine == "fsdp" or self.zero_stage == 3
 
     @property
+    def names_a_card(self) -> bool:
+        return self.norm == "cuda" or self.attention in ("flash", "efficient")
+
+    @property
     def arrangement(self) -> str:
         """The engine, in words."""
         name = {"local": "one process", "deepspeed": f"ZeRO-{self.zero_stage}"}.get(

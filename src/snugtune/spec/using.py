@@ -39,6 +39,7 @@ class Decoding(Spec):
     temperature: Annotated[float, Field(ge=0)] = 0.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=1, le=100)] = 1.0
 
     @model_validator(mode="before")
     @classmethod
@@ -49,6 +50,8 @@ class Decoding(Spec):
     def _one_way(self) -> Self:
         if self.beams > 1 and self.temperature:
             raise ValueError("a beam search does not sample, so leave out --temperature and --top-p")
+        if self.beams > 1 and self.repetition_penalty > 1:
+            raise ValueError("a beam search takes no --repetition-penalty")
         return self
 
 

@@ -24,15 +24,13 @@ def train_steps(
     engine: Engine, corpus: Corpus, schedule: Schedule, state: RunState, progress: Progress
 ) -> Iterator[None]:
     """Goes on from `state`, keeps it up to date, and yields after each step."""
-    job, setup = engine.network.kit.job, engine.network.kit.setup
+    job = engine.network.kit.job
     for number, rows in itertools.islice(enumerate(schedule), state.steps, None):
         tokens, _, trained = corpus.sizes[rows].sum(0).tolist()
         lr = learning_rate(job, number, schedule.steps)
         # From the step's number alone, so that no step depends on how much randomness earlier ones used.
         seed = int(np.random.default_rng([job.seed, number, 1]).integers(2**62))
-        update = engine.take(
-            list(own_batches(engine, corpus, rows, setup.update_in_backward)), trained, lr, seed
-        )
+        update = engine.take(list(own_batches(engine, corpus, rows, is_step=True)), trained, lr, seed)
         if not update.is_sound:
             message = f"The loss or its gradient is not finite at step {number + 1}."
             raise UnsoundStepError(message, _likely_cause(engine, state))
@@ -46,10 +44,13 @@ def train_steps(
         yield
 
 
-def own_batches(engine: Engine, corpus: Corpus, rows: Ints, undivided: bool = False) -> Iterator[Batch]:
+def own_batches(engine: Engine, corpus: Corpus, rows: Ints, is_step: bool = False) -> Iterator[Batch]:
+    """Only a step's rows share their prefix: attention copies it for each, and other rows may be any number."""
     setup, group = engine.network.kit.setup, engine.group
-    limit = 2**62 if undivided else setup.micro_batch_tokens
-    return share_of(corpus, rows, limit, setup.path == "stock", group.rank, group.size, setup.shared_prefix)
+    limit = 2**62 if is_step and setup.update_in_backward else setup.micro_batch_tokens
+    return share_of(
+        corpus, rows, limit, setup.path == "stock", group.rank, group.size, setup.shared_prefix * is_step
+    )
 
 
 def _likely_cause(engine: Engine, state: RunState) -> str:

@@ -9,12 +9,13 @@ import torch
 
 from snugtune.data.packing import Ints
 from snugtune.models.decoding import Decoder
+from snugtune.models.families.t5 import decoder_start_id
 from snugtune.models.network import Network
 from snugtune.models.saving import generation_settings
 from snugtune.ops.device import Device
 from snugtune.spec.model_facts import ModelFacts
 from snugtune.spec.using import Decoding
-from snugtune.use.search import chooser, search_beams, search_each
+from snugtune.use.search import chooser, penalizing, search_beams, search_each
 
 OnToken = Callable[[list[int]], None]
 
@@ -61,7 +62,11 @@ class Generator:
                     if decoding.beams > 1:
                         found = search_beams(decoder, batch, limits, self.stop_ids, decoding.beams)
                     else:
-                        found = search_each(decoder, batch, limits, self.stop_ids, choose, on_token)
+                        starts = batch
+                        if self.facts.is_seq2seq:
+                            starts = [np.array([decoder_start_id(self.network.model.config)])] * len(batch)
+                        choose_next = penalizing(choose, decoding.repetition_penalty, starts)
+                        found = search_each(decoder, batch, limits, self.stop_ids, choose_next, on_token)
                     del decoder
             yield dict(zip(group.tolist(), found, strict=True))
 
@@ -75,8 +80,14 @@ class Generator:
         # A causal model goes on from its last column, so its padding comes first.
         is_real = is_real if self.facts.is_seq2seq else is_real[:, ::-1]
         ids = np.full(is_real.shape, model.generation_config.pad_token_id, np.int64)
+        if not self.facts.is_seq2seq:
+            # transformers penalizes padding as a repeat too, and the pad token may be the end token.
+            ids[:] = [prompt[:1] for prompt in prompts]
         ids[is_real] = np.concatenate(prompts)
-        options: dict[str, Any] = {"num_beams": decoding.beams}
+        options: dict[str, Any] = {
+            "num_beams": decoding.beams,
+            "repetition_penalty": decoding.repetition_penalty,
+        }
         if decoding.temperature:
             options |= {
                 "do_sample": True,

@@ -13,6 +13,8 @@ from snugtune.spec.using import Decoding
 
 # From logits to a token for each row.
 Choose = Callable[[Tensor], list[int]]
+# The same, given each row's answer so far, by the number of its prompt.
+ChooseNext = Callable[[Tensor, dict[int, list[int]]], list[int]]
 # A sum of log-probabilities, and the tokens that have it.
 Beam = tuple[float, list[int]]
 
@@ -36,17 +38,36 @@ def chooser(decoding: Decoding) -> Choose:
     return choose
 
 
+def penalizing(choose: Choose, penalty: float, starts: Sequence[Ints]) -> ChooseNext:
+    """transformers' rule, for the tokens that a decoder has read: a prompt's `starts`, and its answer so far."""
+
+    starts = [np.unique(each) for each in starts] if penalty != 1 else starts
+
+    def choose_next(logits_BV: Tensor, answers: dict[int, list[int]]) -> list[int]:
+        if penalty != 1:
+            seen = [
+                np.append(starts[prompt], np.array(answer, np.int64)) for prompt, answer in answers.items()
+            ]
+            places = np.concatenate([row * logits_BV.shape[1] + ids for row, ids in enumerate(seen)])
+            places_N = torch.from_numpy(places).to(logits_BV.device)
+            logits_N = logits_BV.take(places_N)
+            logits_BV.view(-1)[places_N] = torch.where(logits_N > 0, logits_N / penalty, logits_N * penalty)
+        return choose(logits_BV)
+
+    return choose_next
+
+
 def search_each(
     decoder: Decoder,
     prompts: Sequence[Ints],
     limits: Sequence[int],
     stop_ids: Collection[int],
-    choose: Choose,
+    choose: ChooseNext,
     on_token: Callable[[list[int]], None] | None = None,
 ) -> list[list[int]]:
     """One sequence for each prompt, which leaves the batch when it ends. `on_token` hears of the first so far."""
     answers: list[list[int]] = [[] for _ in prompts]
-    going, tokens = list(range(len(prompts))), choose(decoder.start(prompts))
+    going, tokens = list(range(len(prompts))), choose(decoder.start(prompts), dict(enumerate(answers)))
     while True:
         for prompt, token in zip(going, tokens, strict=True):
             answers[prompt].append(token)
@@ -63,7 +84,10 @@ def search_each(
         staying, moving = set(rows), (row for row in rows[::-1])
         order = [row if row in staying else next(moving) for row in range(len(rows))]
         decoder.keep(order)
-        going, tokens = [going[row] for row in order], choose(decoder.advance([tokens[row] for row in order]))
+        going = [going[row] for row in order]
+        tokens = choose(
+            decoder.advance([tokens[row] for row in order]), {each: answers[each] for each in going}
+        )
 
 
 def search_beams(

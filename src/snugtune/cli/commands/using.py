@@ -23,6 +23,7 @@ _EXPORTING = [
 _LOADING = [
     Flag("max_new_tokens", int, "Most tokens in an answer. Default: from the answers in the data."),
     Flag("beams", int, "Width of a beam search. Default: 1, which is greedy."),
+    Flag("repetition_penalty", float, "Above 1, earlier tokens are less likely. 1.2 ends most loops."),
     Flag("quantize", str, "Default: as in the run.", "none|nf4|int8"),
     *(flag for flag in MACHINE if flag.name in ("memory", "ram", "set")),
 ]
