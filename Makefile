@@ -5,16 +5,22 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Tests start many interpreters, and each would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow gpu-check
+.PHONY: demo test lint test-quick test-slow gpu-check
 
 demo: .venv/.installed
 	$(BIN)/snugtune train examples/sql.yaml
 
+# mypy keeps only one core busy, so it runs beside the tests.
 test: .venv/.installed-for-tests
+	$(MAKE) --no-print-directory --jobs 2 lint test-quick
+
+lint: .venv/.installed-for-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-quick: .venv/.installed-for-tests
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup -m "not slow"
 
 # What would take `test` past a quarter of an hour.

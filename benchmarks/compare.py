@@ -1,22 +1,23 @@
-"""snugtune and its peer in turn, each in its own process, for one epoch of LoRA rank 16 on all linear layers.
+"""snugtune and its peers, each in its own process, for one epoch of LoRA rank 16 on all linear layers.
 
 Both get the same tokens, recipe and dtype, and stock PEFT scores both adapters in fp32.
 """
 
 import argparse
 import gc
+import itertools
 import json
-import shutil
 import statistics
-import time
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import peft
 import torch
-from running import GIB, first_rows, print_header, print_row, python_json, scratch_folder, train
+from running import GIB, first_rows, print_header, print_row, scratch_folder
+from turns import Runner, take_turns
 
 from snugtune.data.corpus import Corpus
 from snugtune.data.prepare import Prepared, prepare
@@ -92,7 +93,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--peer-micro-batch", type=int, default=16)
     parser.add_argument("--max-length", type=int, default=1024)
     parser.add_argument("--lr", type=float, default=1e-3)
-    parser.add_argument("--dtype", help="default: the one that snugtune plans")
+    parser.add_argument("--dtype", help="default: fp32 on a CPU, and a card's own 16 bits")
     parser.add_argument("--dropout", type=float, help="on both sides; default: the model's own")
     parser.add_argument("--quantize", choices=["none", "nf4"], default="none", help="on both sides")
     parser.add_argument(
@@ -107,101 +108,115 @@ def parse_options() -> argparse.Namespace:
     return parser.parse_args()
 
 
+class Entrant(NamedTuple):
+    name: str
+    runner: Runner
+    out: Path
+    data: Prepared
+
+
 class Contest:
     def __init__(self, options: argparse.Namespace, folder: Path) -> None:
-        self.options, self.folder, self.dtype = options, folder, options.dtype
+        self.options, self.folder = options, folder
         self.held_out = first_rows(options.held_out, options.held_out_rows, folder / "held_out.jsonl")
         self.source = ModelSource.open(Job(model=options.model))
+        ((self.hardware, _),) = machines_of(Machine())
+        native = "bf16" if (self.hardware.capability or 0) >= 8 else "fp16"
+        self.dtype = options.dtype or (native if self.hardware.kind == "cuda" else "fp32")
 
-    def ours(self, rows: int, seed: int) -> Measured:
-        options, (data, prepared) = self.options, self._prepare(rows)
+    def ours(self, times: int, seed: int) -> Entrant:
+        options, (data, prepared) = self.options, self._prepare(times * self.options.rows)
+        out = self.folder / f"ours-{times}-{seed}"
         flags = ["--no-eval", "--no-repair-tokenizer", "--epochs", 1, "--warmup", 0, "--lr", options.lr]
         flags += ["--batch-size", options.batch_size, "--max-length", options.max_length, "--seed", seed]
-        flags += ["--quantize", options.quantize]
-        flags += ["--set", f"dtype={options.dtype}"] if options.dtype else []
+        flags += ["--quantize", options.quantize, "--set", f"dtype={self.dtype}", "--out", out, "--json"]
         flags += ["--dropout", options.dropout] if options.dropout is not None else []
-        started = time.perf_counter()
-        result = train(options.model, data, self.folder / "run", *flags)
-        self.dtype = result["plan"]["setup"]["dtype"]
-        assert result["tokens"] == prepared.train.sizes[:, 0].sum()
-        return self._measured(result, time.perf_counter() - started, prepared)
+        runner = Runner(["-m", "snugtune", "train", options.model, data, *flags], weight=times)
+        return Entrant("snugtune" + f", {times} times the rows" * (times > 1), runner, out, prepared)
 
-    def peer(self, tuning: str, seed: int) -> Measured:
+    def peer(self, tuning: str, seed: int) -> Entrant:
         _, prepared = self._prepare(self.options.rows)
+        out = self.folder / f"peer-{tuning}-{seed}"
         task = vars(self.options) | {
             "is_seq2seq": self.source.is_seq2seq,
             "dtype": self.dtype,
             "seed": seed,
             "tuning": tuning,
             "micro_batch": self.options.peer_micro_batch,
-            "out": str(self.folder / "run"),
+            "out": str(out),
             "examples": as_features(prepared.train),
         }
-        (self.folder / "task.json").write_text(json.dumps(task))
-        shutil.rmtree(self.folder / "run", ignore_errors=True)
-        started = time.perf_counter()
-        result = python_json(Path(__file__).with_name("peer.py"), self.folder / "task.json")
-        result["peak_bytes"] += CUDA_CONTEXT * torch.cuda.is_available()
-        if "compiled" in tuning:
-            # As in a run long enough for compiling not to count: by the median step of the later half.
-            steps = result["step_seconds"]
-            result["train_seconds"] = statistics.median(steps[len(steps) // 2 :]) * len(steps)
-        return self._measured(result, time.perf_counter() - started, prepared)
+        (file := out.with_suffix(".json")).write_text(json.dumps(task))
+        runner = Runner(
+            [Path(__file__).with_name("peer.py"), file], weight=5 if "compiled" in tuning else 1.7
+        )
+        return Entrant(f"peer, {tuning}", runner, out, prepared)
+
+    def run(self, entrants: list[Entrant]) -> Iterator[tuple[str, Measured]]:
+        # A card keeps its pace, and has no room for several runs.
+        for heat in [entrants] if self.hardware.kind == "cpu" else [[each] for each in entrants]:
+            rate = statistics.mean(
+                take_turns([each.runner for each in heat], partial(matmul_rate, self.dtype))
+            )
+            yield from ((each.name, self._measured(each, rate)) for each in heat)
 
     def _prepare(self, rows: int) -> tuple[Path, Prepared]:
-        data = first_rows(self.options.data, rows, self.folder / f"train-{rows}.jsonl")
+        data = self.folder / f"train-{rows}.jsonl"
         job = Job(
             model=self.options.model,
-            data=str(data),
+            data=str(data if data.exists() else first_rows(self.options.data, rows, data)),
             eval_data=str(self.held_out),
             max_length=self.options.max_length,
             repair_tokenizer=False,
         )
         return data, prepare(job, self.source.facts)
 
-    def _measured(self, result: dict[str, Any], command_seconds: float, prepared: Prepared) -> Measured:
-        assert prepared.held_out is not None
-        rate, seconds = matmul_rate(self.dtype), result["train_seconds"]
-        loss = stock_loss(self.source, self.folder / "run" / "model", prepared.held_out)
+    def _measured(self, entrant: Entrant, rate: float) -> Measured:
+        name, runner, out, data = entrant
+        result, tokens = runner.result(), int(data.train.sizes[:, 0].sum())
+        if name.startswith("peer"):
+            steps = [runner.seconds(*pair) for pair in itertools.pairwise(result["step_times"])]
+            # A compiled peer is judged as in a run so long that compiling does not count.
+            seconds = (
+                statistics.median(steps[len(steps) // 2 :]) * len(steps) if "compiled" in name else sum(steps)
+            )
+            result["peak_bytes"] += CUDA_CONTEXT * torch.cuda.is_available()
+        else:
+            assert result["tokens"] == tokens
+            events = map(json.loads, (out / "events.jsonl").read_text(encoding="utf-8").splitlines())
+            end = max(event["time"] for event in events if event["kind"] == "step")
+            seconds = runner.seconds(end - result["train_seconds"], end)
+        assert data.held_out is not None
+        loss = stock_loss(self.source, out / "model", data.held_out)
         # Or the next run would find that model's memory still taken.
         gc.collect()
         torch.cuda.empty_cache()
-        speed = int(prepared.train.sizes[:, 0].sum()) / seconds
-        share = useful_flops(self.source, prepared.train) / seconds / rate
-        return Measured(speed, result["peak_bytes"] / GIB, loss, share, rate / 1e9, command_seconds)
+        share = useful_flops(self.source, data.train) / seconds / rate
+        return Measured(
+            tokens / seconds, result["peak_bytes"] / GIB, loss, share, rate / 1e9, runner.seconds()
+        )
 
 
 def main() -> None:
-    options = parse_options()
+    options, found = parse_options(), dict[str, list[Measured]]()
     with scratch_folder() as folder, quiet_libraries():
         contest = Contest(options, folder)
-        runs = {"snugtune": partial(contest.ours, options.rows)}
-        runs |= {f"peer, {tuning}": partial(contest.peer, tuning) for tuning in options.peers}
-        if options.longer:
-            runs[f"snugtune, {options.longer} times the rows"] = partial(
-                contest.ours, options.longer * options.rows
-            )
-        found: dict[str, list[Measured]] = {name: [] for name in runs}
         print_header(
-            "Run",
-            "Tokens/s",
-            "Peak GiB",
-            "Held-out loss",
-            "Share of matmul rate",
-            "GFLOP/s just after",
-            "Command, s",
+            "Run", "Tokens/s", "Peak GiB", "Held-out loss", "Share of matmul rate", "GFLOP/s", "Command, s"
         )
         for seed in range(options.repeats):
-            for name, run in runs.items():
-                found[name].append(measured := run(seed))
+            entrants = [contest.ours(1, seed), *(contest.peer(tuning, seed) for tuning in options.peers)]
+            entrants += [contest.ours(options.longer, seed)] if options.longer else []
+            for name, measured in contest.run(entrants):
+                found.setdefault(name, []).append(measured)
                 cells = map(format, measured, (".0f", ".2f", ".4f", ".0%", ".0f", ".0f"))
                 print_row([f"{name}, {contest.dtype}", *cells])
     means = {name: Measured(*map(statistics.mean, zip(*each, strict=True))) for name, each in found.items()}
     ours = means.pop("snugtune")
     for name, other in means.items():
         print(
-            f"\nMeasured against {name}: {ours.tokens_per_second / other.tokens_per_second:.2f} times its speed, in "
-            f"{ours.peak_gib / other.peak_gib:.0%} of its memory, "
+            f"\nMeasured against {name}: {ours.tokens_per_second / other.tokens_per_second:.2f} times its speed, "
+            f"in {ours.peak_gib / other.peak_gib:.0%} of its memory, "
             f"with held-out loss {ours.loss:.4f} against {other.loss:.4f}."
         )
 

@@ -3,7 +3,6 @@
 It imports nothing of snugtune's, and reads the very token ids that snugtune trains on.
 """
 
-import itertools
 import json
 import sys
 import time
@@ -23,12 +22,12 @@ class Stopwatch(transformers.TrainerCallback):
         self.times: list[float] = []
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self.times = self.times or [time.perf_counter()]
+        self.times = self.times or [time.time()]
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        self.times.append(time.perf_counter())
+        self.times.append(time.time())
 
 
 def main() -> None:
@@ -80,8 +79,7 @@ def main() -> None:
         trainer = trl.SFTTrainer(model, arguments, processing_class=tokenizer, peft_config=lora, **common)
     trainer.train()
     trainer.model.save_pretrained(Path(task["out"]) / "model")
-    steps = [end - start for start, end in itertools.pairwise(stopwatch.times)]
-    print(json.dumps({"train_seconds": sum(steps), "step_seconds": steps, "peak_bytes": peak_bytes()}))
+    print(json.dumps({"step_times": stopwatch.times, "peak_bytes": peak_bytes()}))
 
 
 if __name__ == "__main__":

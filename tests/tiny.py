@@ -1,6 +1,7 @@
 """Tiny random models of every family, and the means to run a step on them."""
 
 import numpy as np
+import pytest
 import torch
 import transformers
 
@@ -98,6 +99,10 @@ CONFIGS = {
     ),
 }
 FAST_FAMILIES = [name for name in CONFIGS if name not in ("opt", "bart")]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def has_flash():

@@ -113,6 +113,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         pass
 
 
+@pytest.mark.slow
 def test_unknown_gated_and_unreachable_models(tmp_path):
     script = """
 import json, os, sys

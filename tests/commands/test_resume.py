@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from processes import started, summary_of, wait_for_step, weights_of
-from tiny import save_tiny_model
+from tiny import save_tiny_model, slow
 
 import snugtune
 from snugtune.data.schedule import Schedule
@@ -41,8 +41,8 @@ def codes(result):
         {"lora_dropout": 0.1},
         {"method": "full", "set": {"dtype": "fp32", "storage": "bf16"}},
         {"method": "galore", "rank": 4, "optimizer": "adafactor"},
-        {"method": "full", "optimizer": "adamw8bit", "set": {"dtype": "fp32", "path": "stock"}},
-        pytest.param({"set": {"dtype": "fp16"}, "eval": True, "eval_every": 2}, marks=pytest.mark.slow),
+        slow({"method": "full", "optimizer": "adamw8bit", "set": {"dtype": "fp32", "path": "stock"}}),
+        slow({"set": {"dtype": "fp16"}, "eval": True, "eval_every": 2}),
     ],
 )
 def test_a_run_cut_in_its_second_epoch_resumes_bit_for_bit(tiny_model, pairs_file, tmp_path, settings):

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 import yaml
-from tiny import auto_class, make_corpus, make_step
+from tiny import auto_class, make_corpus, make_step, slow
 
 import snugtune
 from snugtune.data.packing import Batch
@@ -53,11 +53,13 @@ def stock_loss(model, run):
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        *((family, {}) for family in ("t5", "flan-t5", "llama3", "gpt2", "neox", "opt", "bart")),
-        *((family, {"method": "full"}) for family in ("t5", "flan-t5", "llama3", "gpt2", "opt")),
+        *((family, {}) for family in ("flan-t5", "llama3", "gpt2", "opt")),
+        *(slow(family, {}) for family in ("t5", "neox", "bart")),
+        *((family, {"method": "full"}) for family in ("flan-t5", "llama3")),
+        *(slow(family, {"method": "full"}) for family in ("t5", "gpt2", "opt")),
         ("llama", {"method": "galore", "rank": 8, "freeze_embeddings": True}),
         ("llama", {"rope_scaling": 4, "targets": "q_proj,v_proj", "lora_dropout": 0.1}),
-        ("llama", {"rope_scaling": 4, "method": "full"}),
+        slow("llama", {"rope_scaling": 4, "method": "full"}),
     ],
 )
 def test_stock_libraries_load_the_result_and_give_the_runs_own_loss(

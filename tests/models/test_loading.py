@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from tiny import assert_same, loss_and_gradients, make_corpus, make_step
 
 from snugtune.models.families.registry import why_no_fast_path
+from snugtune.ops.projections import Projections
 from snugtune.spec.errors import InputError, SnugtuneError
 from snugtune.spec.setup import Setup
 from snugtune.use.checking import check_fast_path
@@ -79,7 +80,7 @@ def test_the_check_on_loading_catches_a_fast_path_that_is_not_the_model(tiny_mod
     network = make_step(tiny_model("flan-t5")).network
     check_fast_path(network, CORPUS)
     for block in network.decoder.blocks:
-        block.gate, block.up = block.up, block.gate
+        block.up = Projections(*reversed(block.up.layers))
     with pytest.raises(SnugtuneError, match="path=stock"):
         check_fast_path(network, CORPUS)
 

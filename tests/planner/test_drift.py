@@ -1,7 +1,7 @@
 """The planner's trace must be the real step: the same peak, and a price for every operation."""
 
 import pytest
-from tiny import CONFIGS, FAST_FAMILIES, make_corpus, make_step, open_job
+from tiny import CONFIGS, FAST_FAMILIES, make_corpus, make_step, open_job, slow
 
 from snugtune.data.schedule import Schedule
 from snugtune.ops import fusing
@@ -38,16 +38,18 @@ CASES = {
         {"method": "full"},
     ),
 }
-FOR_EVERY_FAMILY = ["plain", "dropout", "checkpointed", "lean", "full"]
+FOR_EVERY_FAMILY = ["plain", "dropout", "checkpointed", "lean", "full", "stock"]
+MAIN_FAMILIES = ["flan-t5", "llama", "gpt2"]
 PAIRS = [
-    *((family, case) for family in FAST_FAMILIES for case in FOR_EVERY_FAMILY),
+    *((family, case) for family in MAIN_FAMILIES[:2] for case in CASES),
+    *(("gpt2", case) if case in FOR_EVERY_FAMILY else slow("gpt2", case) for case in CASES),
     *(
-        (family, case)
-        for family in ("flan-t5", "llama", "gpt2")
-        for case in CASES
-        if case not in FOR_EVERY_FAMILY
+        (family, case) if case == "lean" else slow(family, case)
+        for family in FAST_FAMILIES
+        for case in FOR_EVERY_FAMILY
+        if family not in MAIN_FAMILIES
     ),
-    *((family, "stock") for family in CONFIGS if family not in ("flan-t5", "llama", "gpt2")),
+    *((family, "stock") for family in CONFIGS if family not in FAST_FAMILIES),
 ]
 
 

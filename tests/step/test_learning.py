@@ -75,7 +75,8 @@ def test_linear_layers_see_no_padding_and_the_head_only_trained_positions(tiny_m
             module.register_forward_pre_hook(lambda module, inputs: rows[type(module)].add(len(inputs[0])))
     corpus = make_corpus([(30, 2), (3, 9)], family == "flan-t5")
     network(Batch.of(corpus, [0, 1]))
-    assert rows == {Linear: {33, 11} if family == "flan-t5" else {44}, HeadLoss: {11}}
+    # A causal model reads no example's last token, and ends its last layer on the trained positions.
+    assert rows == {Linear: {33, 11} if family == "flan-t5" else {42, 11}, HeadLoss: {11}}
 
 
 @pytest.mark.parametrize("family", ["flan-t5", "gpt2"])

@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 import yaml
+from tiny import slow
 
 import snugtune
 from snugtune.inference import after_training, contest
@@ -23,7 +24,7 @@ def predictions(result):
 
 
 @pytest.mark.parametrize(
-    ("family", "settings"), [("llama", {}), ("flan-t5", {"method": "full"}), ("opt", {})]
+    ("family", "settings"), [("llama", {}), ("flan-t5", {"method": "full"}), slow("opt", {})]
 )
 def test_eval_repeats_the_runs_own_evaluation_and_keeps_the_earlier_answers(trained, family, settings):
     first = trained(family, **settings).eval

@@ -35,11 +35,9 @@ def _changes(start: Setup, problem: Problem) -> Iterator[dict[str, Any]]:
     longest, whole_step = problem.workload.longest_example, start.micro_batch_tokens
     logits = _CHUNK_LOGITS[problem.is_cpu] / problem.source.facts.vocab_size
     chunk = min(4096, max(128, _power_of_two(logits), _power_of_two(longest / 256)))
-    tokens = (
-        whole_step
-        if start.update_in_backward
-        else min(whole_step, max(longest, _MOST_TOKENS[problem.is_cpu]))
-    )
+    # An encoder and a decoder each get only a part of the tokens.
+    most = _MOST_TOKENS[problem.is_cpu] * (2 if problem.is_cpu and problem.source.is_seq2seq else 1)
+    tokens = whole_step if start.update_in_backward else min(whole_step, max(longest, most))
     yield {"micro_batch_tokens": tokens, "loss_chunk": chunk}
     while tokens > longest and not start.update_in_backward:
         tokens = max(longest, _power_of_two(tokens * 0.55))
