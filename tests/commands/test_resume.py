@@ -169,7 +169,8 @@ def test_sigterm_saves_and_stops_and_a_kill_loses_nothing(tiny_model, pairs_file
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces an address-space limit")
 def test_a_real_allocation_failure_in_mid_run_is_survived_with_the_same_losses(tmp_path):
-    model = save_tiny_model("llama", tmp_path / "model", intermediate_size=8192, num_hidden_layers=4)
+    # Deep enough that half of its activations dwarf the address space that glibc keeps after a failure.
+    model = save_tiny_model("llama", tmp_path / "model", intermediate_size=8192, num_hidden_layers=8)
     # The third step is by far the largest.
     long_rows = list(Schedule(examples=12, batch_size=3, steps=4, seed=0))[2]
     rows = [{"text": f"{n:02} " * (200 if n in long_rows else 10)} for n in range(12)]
