@@ -8,6 +8,7 @@ import typer
 
 import snugtune
 from snugtune.cli.commands import doctor, planning, training, using, watching
+from snugtune.cli.restart import restart_to_train_on_cpu
 from snugtune.cli.streams import open_console
 from snugtune.spec.errors import SnugtuneError
 
@@ -44,6 +45,7 @@ def _root(
 
 
 def main() -> None:
+    restart_to_train_on_cpu()
     for stream, errors in ((sys.stdout, "replace"), (sys.stderr, "backslashreplace")):
         if hasattr(stream, "reconfigure"):
             # JSON is UTF-8, whatever a Windows pipe's code page is.
