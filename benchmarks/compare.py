@@ -104,6 +104,9 @@ def parse_options() -> argparse.Namespace:
         help="as it is, with its batches grouped by length, and under torch.compile",
     )
     parser.add_argument("--longer", type=int, help="also run snugtune on so many times the rows")
+    parser.add_argument(
+        "--pins", nargs="*", default=[], help="also run snugtune with each of these, such as compile=true"
+    )
     parser.add_argument("--repeats", type=int, default=1)
     return parser.parse_args()
 
@@ -124,15 +127,19 @@ class Contest:
         native = "bf16" if (self.hardware.capability or 0) >= 8 else "fp16"
         self.dtype = options.dtype or (native if self.hardware.kind == "cuda" else "fp32")
 
-    def ours(self, times: int, seed: int) -> Entrant:
+    def ours(self, seed: int, times: int = 1, pin: str = "") -> Entrant:
         options, (data, prepared) = self.options, self._prepare(times * self.options.rows)
-        out = self.folder / f"ours-{times}-{seed}"
+        out = self.folder / f"ours-{times}-{seed}-{pin}"
         flags = ["--no-eval", "--no-repair-tokenizer", "--epochs", 1, "--warmup", 0, "--lr", options.lr]
         flags += ["--batch-size", options.batch_size, "--max-length", options.max_length, "--seed", seed]
-        flags += ["--quantize", options.quantize, "--set", f"dtype={self.dtype}", "--out", out, "--json"]
+        flags += ["--quantize", options.quantize, "--out", out, "--json"]
+        flags += ["--set", f"dtype={self.dtype}"] * (not pin.startswith("dtype=")) + ["--set", pin] * bool(
+            pin
+        )
         flags += ["--dropout", options.dropout] if options.dropout is not None else []
         runner = Runner(["-m", "snugtune", "train", options.model, data, *flags], weight=times)
-        return Entrant("snugtune" + f", {times} times the rows" * (times > 1), runner, out, prepared)
+        name = "snugtune" + f", {times} times the rows" * (times > 1) + f", {pin}" * bool(pin)
+        return Entrant(name, runner, out, prepared)
 
     def peer(self, tuning: str, seed: int) -> Entrant:
         _, prepared = self._prepare(self.options.rows)
@@ -205,12 +212,13 @@ def main() -> None:
             "Run", "Tokens/s", "Peak GiB", "Held-out loss", "Share of matmul rate", "GFLOP/s", "Command, s"
         )
         for seed in range(options.repeats):
-            entrants = [contest.ours(1, seed), *(contest.peer(tuning, seed) for tuning in options.peers)]
-            entrants += [contest.ours(options.longer, seed)] if options.longer else []
+            entrants = [contest.ours(seed), *(contest.peer(tuning, seed) for tuning in options.peers)]
+            entrants += [contest.ours(seed, options.longer)] if options.longer else []
+            entrants += [contest.ours(seed, pin=pin) for pin in options.pins]
             for name, measured in contest.run(entrants):
                 found.setdefault(name, []).append(measured)
                 cells = map(format, measured, (".0f", ".2f", ".4f", ".0%", ".0f", ".0f"))
-                print_row([f"{name}, {contest.dtype}", *cells])
+                print_row([name if "dtype=" in name else f"{name}, {contest.dtype}", *cells])
     means = {name: Measured(*map(statistics.mean, zip(*each, strict=True))) for name, each in found.items()}
     ours = means.pop("snugtune")
     for name, other in means.items():

@@ -9,7 +9,8 @@ from typing import Any
 
 import psutil
 
-_TURN_SECONDS, _SECONDS_BETWEEN_PROBES = 0.5, 10
+# A resumed process is slow for a while, until its threads are spread and its caches warm.
+_TURN_SECONDS, _SECONDS_BETWEEN_PROBES = 3, 10
 
 
 class Runner:

@@ -8,7 +8,8 @@ from snugtune.planner.pricing import Pricer
 COMPILE_SECONDS = 45
 # The gain is predicted and the cost is sure, so the gain must be this many times as large, and worth noticing.
 _REPAID_TIMES, _LEAST_GAIN_SHARE, _MOST_GAIN_SHARE = 2, 0.02, 0.3
-# Triton's own floor is above torch's. An older card compiles only when asked to.
+# Triton's own floor is above torch's. An older card compiles only when asked to, and so does a CPU, where the
+# predicted gain of a few percent does not show in measurements.
 _LEAST_CAPABILITY = 8.0
 
 
@@ -17,7 +18,7 @@ def compiled_if_repaid(chosen: Estimate, pricer: Pricer) -> Estimate:
     needed = max(_REPAID_TIMES * COMPILE_SECONDS, _LEAST_GAIN_SHARE * chosen.seconds)
     if "compile" in problem.pins or not chosen.fits or _MOST_GAIN_SHARE * chosen.seconds < needed:
         return chosen
-    if why_not(setup, problem) or (problem.hardware.capability or _LEAST_CAPABILITY) < _LEAST_CAPABILITY:
+    if why_not(setup, problem) or (problem.hardware.capability or 0) < _LEAST_CAPABILITY:
         return chosen
     if pricer.rough(chosen.setup).seconds - pricer.rough(setup).seconds < needed:
         return chosen
