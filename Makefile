@@ -29,6 +29,7 @@ test-slow: .venv/.installed-for-tests
 
 # The `gpu` tests, then predicted against measured on this machine's card. FLAGS=--cpu needs no card.
 gpu-check: .venv/.installed-for-tests
+	@$(INSTALL) --editable ".[bench]"
 	@$(BIN)/python benchmarks/gpu_check.py $(FLAGS)
 
 .venv/.installed: pyproject.toml constraints.txt

@@ -5,7 +5,6 @@ Both get the same tokens, recipe and dtype, and stock PEFT scores both adapters 
 
 import argparse
 import gc
-import itertools
 import json
 import statistics
 from collections.abc import Iterator
@@ -182,11 +181,7 @@ class Contest:
         name, runner, out, data = entrant
         result, tokens = runner.result(), int(data.train.sizes[:, 0].sum())
         if name.startswith("peer"):
-            steps = [runner.seconds(*pair) for pair in itertools.pairwise(result["step_times"])]
-            # A compiled peer is judged as in a run so long that compiling does not count.
-            seconds = (
-                statistics.median(steps[len(steps) // 2 :]) * len(steps) if "compiled" in name else sum(steps)
-            )
+            seconds = runner.seconds(result["step_times"][0], result["step_times"][-1])
             result["peak_bytes"] += CUDA_CONTEXT * torch.cuda.is_available()
         else:
             assert result["tokens"] == tokens
@@ -199,9 +194,9 @@ class Contest:
         gc.collect()
         torch.cuda.empty_cache()
         share = useful_flops(self.source, data.train) / seconds / rate
-        return Measured(
-            tokens / seconds, result["peak_bytes"] / GIB, loss, share, rate / 1e9, runner.seconds()
-        )
+        # The peer's warm-up is this benchmark's doing.
+        whole = runner.seconds() - runner.seconds(*result.get("warm_up", (0, 0)))
+        return Measured(tokens / seconds, result["peak_bytes"] / GIB, loss, share, rate / 1e9, whole)
 
 
 def main() -> None:

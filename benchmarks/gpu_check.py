@@ -205,6 +205,7 @@ class Bench:
             variables["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index] if visible else str(index)
         sizes = ["--rows", shape.batch_size * shape.steps, "--held-out-rows", shape.batch_size]
         sizes += ["--batch-size", shape.batch_size, "--peer-micro-batch", 4, "--lr", 2e-4]
+        sizes += ["--peers", "plain", "grouped"]
         return python(
             ROOT / "benchmarks/compare.py", self._model, self._data, self._data, *sizes, **variables
         )

@@ -3,6 +3,7 @@
 It imports nothing of snugtune's, and reads the very token ids that snugtune trains on.
 """
 
+import itertools
 import json
 import sys
 import time
@@ -28,6 +29,22 @@ class Stopwatch(transformers.TrainerCallback):
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         self.times.append(time.time())
+
+
+class WarmUp(transformers.TrainerCallback):
+    """Passes that change no weight, like snugtune's rehearsal, so that first uses and compiling are not timed."""
+
+    def __init__(self, trainer: Any, micro_batches: int | None) -> None:
+        self._trainer, self._micro_batches = trainer, micro_batches
+        self.span = (0.0, 0.0)
+
+    def on_train_begin(self, *_: Any, **given: Any) -> None:
+        trainer, started = self._trainer, time.time()
+        trainer.current_gradient_accumulation_steps = trainer.args.gradient_accumulation_steps
+        for batch in itertools.islice(given["train_dataloader"], self._micro_batches):
+            trainer.training_step(trainer.model_wrapped, batch, (batch["labels"] != -100).sum())
+        trainer.model.zero_grad()
+        self.span = (started, time.time())
 
 
 def main() -> None:
@@ -77,9 +94,10 @@ def main() -> None:
 
         arguments = trl.SFTConfig(**settings, max_length=None)
         trainer = trl.SFTTrainer(model, arguments, processing_class=tokenizer, peft_config=lora, **common)
+    trainer.add_callback(warm_up := WarmUp(trainer, None if settings["torch_compile"] else 1))
     trainer.train()
     trainer.model.save_pretrained(Path(task["out"]) / "model")
-    print(json.dumps({"step_times": stopwatch.times, "peak_bytes": peak_bytes()}))
+    print(json.dumps({"step_times": stopwatch.times, "warm_up": warm_up.span, "peak_bytes": peak_bytes()}))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Running commands so that they share the machine's good and bad minutes, by letting them take short turns."""
 
+import contextlib
 import json
 import sys
 import tempfile
@@ -33,11 +34,11 @@ class Runner:
                 [sys.executable, *self._arguments], stdout=self._output, stderr=self._errors
             )
         else:
-            self._process.resume()
+            self._to_all(psutil.Process.resume)
         while not self.is_done and (to_the_end or time.time() - started < self._weight * _TURN_SECONDS):
             time.sleep(0.05)
         if not self.is_done:
-            self._process.suspend()
+            self._to_all(psutil.Process.suspend)
         elif self._process.returncode:
             self._errors.seek(0)
             sys.exit(
@@ -55,7 +56,16 @@ class Runner:
 
     def stop(self) -> None:
         if self._process is not None and not self.is_done:
-            self._process.kill()
+            self._to_all(psutil.Process.kill)
+
+    def _to_all(self, action: Callable[[psutil.Process], None]) -> None:
+        """Its compilers too. They are listed after it has been stopped, so that it starts no more."""
+        assert self._process is not None
+        before = self._process.children(recursive=True)
+        action(self._process)
+        for child in {*before, *self._process.children(recursive=True)}:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                action(child)
 
 
 def take_turns(runners: Sequence[Runner], probe: Callable[[], float]) -> list[float]:

@@ -24,6 +24,7 @@ OFF, OWN = "glibc.malloc.tcache_count=0", "glibc.malloc.arena_max=2"
         ([SCRIPT, "train"], OWN, [OWN, f"{OWN}:{OFF}"]),
         ([SCRIPT, "train"], "glibc.malloc.tcache_count=3", ["glibc.malloc.tcache_count=3"]),
         ([SCRIPT, "plan"], "", [""]),
+        (["-m", "cProfile", "-m", "snugtune", "train"], "", [""]),
         (["-c", CALLER, "train"], "", [""]),
     ],
 )

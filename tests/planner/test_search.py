@@ -180,6 +180,7 @@ def test_compiling_is_chosen_only_where_it_is_repaid_and_can_run(shaped):
 
     assert compiles()
     assert not compiles(examples=100) and not compiles(os="windows")
+    assert not compiles(gpu=None, memory="500GiB")
 
 
 def test_a_shared_prefix_is_planned_and_trained_as_without_it(tiny_model, tmp_path):

@@ -9,18 +9,31 @@ from pathlib import Path
 # A sliver that glibc caches for a thread keeps the freed tensor beside it from serving the next one of its size.
 # The heap then grows past the plan, and each step pays for pages that were given back.
 _CACHE_TUNABLE = "glibc.malloc.tcache_count"
-# With a card the tensors are not on this heap, and the cache makes launches quicker. NVIDIA, WSL and AMD.
-CARD_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
+# With a card the tensors are not on this heap, and the cache makes launches quicker. On Linux, and under WSL.
+CARD_FILES = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")
+# glibc drops the tunable for a privileged interpreter, so that alone would not end the restarts.
+_MARK = "SNUGTUNE_RESTARTED"
 
 
 def restart_to_train_on_cpu() -> None:
     """Returns only where there is nothing to gain, or where another program has called ours."""
-    tunables, arguments = os.environ.get("GLIBC_TUNABLES", ""), sys.argv[1:]
-    if arguments[:1] != ["train"] or _CACHE_TUNABLE in tunables or platform.libc_ver()[0] != "glibc":
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    is_settled = _CACHE_TUNABLE in tunables or _MARK in os.environ
+    if sys.argv[1:2] != ["train"] or is_settled or platform.libc_ver()[0] != "glibc":
         return
-    program, *given = sys.orig_argv[-len(sys.argv) :]
-    if Path(program).name != "snugtune" or given != arguments or any(map(os.path.exists, CARD_FILES)):
-        return
-    wanted = {"GLIBC_TUNABLES": f"{tunables}:{_CACHE_TUNABLE}=0".lstrip(":")}
-    with contextlib.suppress(OSError):
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | wanted)
+    if _is_the_program() and not _has_card():
+        wanted = {"GLIBC_TUNABLES": f"{tunables}:{_CACHE_TUNABLE}=0".lstrip(":"), _MARK: "1"}
+        with contextlib.suppress(OSError):
+            os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | wanted)
+
+
+def _is_the_program() -> bool:
+    """Not called by a script, a debugger or a profiler, which would be started again too."""
+    start = len(sys.orig_argv) - len(sys.argv)
+    if start < 1 or Path(sys.orig_argv[start]).name != "snugtune":
+        return False
+    return all(option.startswith("-") for option in sys.orig_argv[1:start])
+
+
+def _has_card() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and any(map(os.path.exists, CARD_FILES))
