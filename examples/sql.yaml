@@ -4,4 +4,4 @@ data: sql.jsonl
 prompt: "Write SQL for {context}: {question}"
 response: "{answer}"
 epochs: 2
-lr: 0.003
+lr: 0.002

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -112,7 +112,12 @@ def plan_serving(
     forget_operations()
     if fitting := [option for option in options if option[1].fits]:
         return min(fitting, key=lambda option: option[0])[1]
-    return min((serving for _, serving in options), key=lambda serving: serving.peak_bytes[0])
+    leanest = min((serving for _, serving in options), key=lambda serving: serving.peak_bytes[0])
+    if leanest.setup.matmul == "onednn" and "matmul" not in pins:
+        # Its compiled code takes memory too.
+        plain = replace(venue, pins=venue.pins | {"matmul": "torch"})
+        return plan_serving(source, job, new_token_ids, demand, plain)
+    return leanest
 
 
 def _rungs(
