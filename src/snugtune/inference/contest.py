@@ -186,7 +186,7 @@ class Contest:
             message = (
                 f"{cut:,} of {result.answered:,} tuned answers had not ended after {self._limit} tokens."
             )
-            fix = "If they loop, train longer. `snugtune eval` takes --repetition-penalty 1.2, and a higher --max-new-tokens."
+            fix = "Train longer, or run `snugtune eval` with --repetition-penalty 1.2 or a higher --max-new-tokens."
             self._note(
                 "answers-hit-limit", "warning" if cut > 0.1 * result.answered else "note", message, fix
             )
