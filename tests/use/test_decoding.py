@@ -133,6 +133,29 @@ def test_on_gpus_a_split_changes_no_token(tiny_model, family):
     assert answers(generator) == stock_answers(tiny_model(family), beams=1)
 
 
+@pytest.mark.parametrize("family", ["flan-t5", "mistral"])
+def test_decoding_gives_the_memory_efficient_kernel_what_it_takes(tiny_model, family):
+    """PyTorch's plain attention stands in for the card's, after the conditions that its launcher checks."""
+    query_counts = []
+
+    def stand_in(q, k, v, bias, _log_sums, rate=0.0, is_causal=False, *, scale=None):
+        assert q.shape[:2] == k.shape[:2] == v.shape[:2] and not rate
+        assert all(x.stride(-1) == 1 and all(n % 8 == 0 for n in x.stride()[:-1]) for x in (q, k, v))
+        if bias is not None:
+            assert bias.shape == (*q.shape[:3], k.shape[2]) and bias.dtype == q.dtype
+            assert all(
+                step % 16 == 0 for step, n in zip(bias.stride()[:3], bias.shape, strict=False) if n > 1
+            )
+        query_counts.append(q.shape[2])
+        mixed = torch.nn.functional.scaled_dot_product_attention(q, k, v, bias, 0, is_causal, scale=scale)
+        return mixed, *[torch.empty(0)] * 3
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_scaled_dot_product_efficient_attention", stand_in, "CPU")
+        found = answers(generator_of(tiny_model(family), Setup(attention="efficient")), beams=2)
+    assert found == stock_answers(tiny_model(family), beams=2) and query_counts[-1] <= 2
+
+
 def test_sampling_follows_the_temperature_and_keeps_to_the_nucleus():
     logits = torch.tensor([0.1, 0.5, 0.15, 0.25]).log().repeat(20_000, 1)
 

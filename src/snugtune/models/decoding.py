@@ -28,7 +28,8 @@ class Decoder(ABC):
     def __init__(self, network: Any, devices: Sequence[Device], rows: int, limit: int) -> None:
         self._network, self._kit, self._devices = network, network.kit, devices
         self._rows, self._limit = rows, limit
-        self._kernel = kernels.cpu if self._kit.setup.attention == "cpu" else kernels.math
+        # Flash attention takes no bias, and plain operations would round the scores to 16 bits.
+        self._kernel = kernels.KERNELS.get(self._kit.setup.attention, kernels.efficient)
         # Of the prompt of each sequence that is still going, and of the longest at the start.
         self._lengths, self._width = np.zeros(0, np.int64), 0
         self._steps = 0
