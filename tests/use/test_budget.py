@@ -75,6 +75,13 @@ def test_an_uneven_split_fills_each_card_to_its_own_limit_and_streams_only_the_r
     assert not planned(large, demand, "2GB,2GB").fits
 
 
+def test_a_cards_plan_has_the_blocks_that_its_allocator_rounds_weights_up_to(tmp_path):
+    demand = Demand(NOTHING, np.array([8]), limit=8)
+    few, many = (planned(llama(tmp_path / str(n), n, 2048, 1792), demand, "15GB", gpu="T4") for n in (20, 40))
+    # A layer has 53 MiB: joined projections of 24 and 14, and two of 8 and 7 that share a segment of 20.
+    assert (many.peak_bytes[0] - few.peak_bytes[0]) / 20 == pytest.approx(58 * MIB, rel=0.02)
+
+
 def test_an_encoder_is_streamed_before_its_decoder(tmp_path):
     transformers.T5Config(d_model=1024, d_kv=128, d_ff=16384, num_heads=32, num_layers=24).save_pretrained(
         tmp_path

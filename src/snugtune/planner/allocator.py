@@ -1,7 +1,7 @@
 """A model of PyTorch's CUDA caching allocator, after c10/cuda/CUDACachingAllocator.cpp."""
 
 import bisect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 MIB = 2**20
@@ -32,6 +32,12 @@ def reserved_bytes(events: Iterable[tuple[int, int]], peak_tensor_bytes: int) ->
         else:
             allocator.free(blocks.pop(number))
     return allocator.limit
+
+
+def rounding_factor(sizes: Sequence[int]) -> float:
+    """What it reserves for tensors that all stay, as a multiple of their bytes."""
+    total = sum(sizes)
+    return reserved_bytes((each for each in enumerate(sizes) if each[1]), total) / total if total else 1.0
 
 
 class _Allocator:

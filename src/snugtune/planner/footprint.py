@@ -13,6 +13,7 @@ from snugtune.models.source import ModelSource
 from snugtune.models.targets import linear_layers, transformer_layers
 from snugtune.ops.device import Device
 from snugtune.ops.linear import Linear
+from snugtune.planner.allocator import rounding_factor
 from snugtune.planner.placement import LayerBytes, Needs
 from snugtune.planner.recorder import Recorder
 from snugtune.planner.sizes import bytes_of, key_and_value_width
@@ -51,8 +52,10 @@ class Demand:
 class Footprint:
     """Of one model in one precision."""
 
-    def __init__(self, source: ModelSource, job: Job, setup: Setup, new_token_ids: tuple[int, ...]) -> None:
-        self._source, self._job, self._setup, self._ids = source, job, setup, new_token_ids
+    def __init__(
+        self, source: ModelSource, job: Job, setup: Setup, new_token_ids: tuple[int, ...], is_cuda: bool
+    ) -> None:
+        self._source, self._job, self._ids, self._is_cuda = source, job, new_token_ids, is_cuda
         network = self._on_meta(source, setup)
         model = network.model
         skeleton = source.skeleton()
@@ -60,9 +63,12 @@ class Footprint:
         self.largest_numbers = max(
             (each.weight.numel() for each in linear_layers(skeleton).values()), default=0
         )
-        self.weight_bytes = bytes_of(
-            [*{*network.parameters(), *model.parameters()}, *network.weights_on_device]
-        )
+        weights = [*dict.fromkeys((*model.parameters(), *network.parameters())), *network.weights_on_device]
+        self.weight_bytes = bytes_of(weights)
+        # Joined projections share one block.
+        blocks = dict.fromkeys(each.untyped_storage() for each in weights)
+        rounding = rounding_factor([each.nbytes() for each in blocks]) if is_cuda else 1
+        self._held_bytes = round(rounding * self.weight_bytes)
         self._layers = []
         for layer in transformer_layers(model).values() if setup.path == "fast" else ():
             linears = [each for each in layer.modules() if isinstance(each, Linear)]
@@ -72,7 +78,8 @@ class Footprint:
             width = max(DTYPE_BYTES[source.saved_dtype], DTYPE_BYTES[setup.storage])
             others = bytes_of(layer.parameters()) - bytes_of(plain) - packed
             streamed = packed + width * sum(each.numel() for each in plain)
-            self._layers.append(LayerBytes(packed + bytes_of(plain), streamed, others))
+            resident = packed + bytes_of(plain)
+            self._layers.append(LayerBytes(int(rounding * resident), streamed, int(rounding * others)))
         config = source.config
         self._caching = source.layer_count - (getattr(config, "num_layers", 0) if source.is_seq2seq else 0)
         self._cached_bytes = key_and_value_width(config) * DTYPE_BYTES[setup.dtype]
@@ -86,6 +93,8 @@ class Footprint:
         rows = demand.beams * max(map(len, groups), default=0)
         widths = (len(group) * (int(demand.prompts[group[0]]) + demand.limit) for group in groups)
         cache = demand.beams * max(widths, default=0) * self._cached_bytes
+        if self._is_cuda:
+            cache = round(cache * rounding_factor([cache // 2] * 2 * self._caching))
         vocabulary = self._source.facts.vocab_size
         # Rows that change places are copied, one layer's keys or values at a time.
         choosing = cache // 2 + rows * vocabulary * 4 * (
@@ -93,13 +102,13 @@ class Footprint:
         )
         if setup.path == "stock":
             return Needs(
-                (), self.weight_bytes + self._caching * cache, self._stock_passing(demand, groups) + choosing
+                (), self._held_bytes + self._caching * cache, self._stock_passing(demand, groups) + choosing
             )
         first = len(self._layers) - self._caching
         layers = [
             each._replace(fixed=each.fixed + cache * (at >= first)) for at, each in enumerate(self._layers)
         ]
-        outside = self.weight_bytes - sum(each.resident + each.fixed for each in self._layers)
+        outside = self._held_bytes - sum(each.resident + each.fixed for each in self._layers)
         network = self._on_meta(self._source.with_depth(2), setup)
         # Layers that are cast or streamed from other files' dtype bring a copy of a weight, which the trace has.
         is_cast = self._source.saved_dtype != setup.dtype == setup.storage

@@ -95,7 +95,7 @@ def plan_serving(
         is_placed = any(each.fits and not each.placement.streamed for _, each in options)
         if departure > found[0].departure and (is_placed or start.storage != venue.run_storage):
             continue
-        footprint = Footprint(source, job, start, new_token_ids)
+        footprint = Footprint(source, job, start, new_token_ids, problem.hardware.kind == "cuda")
         for setup, batching in _rungs(start, footprint, demand, problem):
             serving = _placed(
                 footprint.needs(demand, setup, batching), setup, batching, footprint, problem, venue
