@@ -1,5 +1,6 @@
 """`snugtune eval`, and the evaluation that ends a run."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -94,6 +95,24 @@ def test_a_chat_is_asked_its_last_turn_and_documents_are_only_scored(trained, tm
     assert (sample.prompt, sample.expected) == ("user: a\nassistant: b\nuser: c", "d")
     documents = snugtune.evaluate(run, [{"text": f"Page {n}."} for n in range(9)])
     assert (documents.examples, documents.answered, documents.predictions) == (9, 0, None)
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_a_trained_run_finishes_although_its_evaluation_runs_out_of_memory(
+    tiny_model, pairs_file, tmp_path, monkeypatch, failures
+):
+    score, calls = contest.example_losses, itertools.count()
+
+    def greedy(*arguments):
+        if next(calls) < failures:
+            torch.empty(2**55)
+        return score(*arguments)
+
+    monkeypatch.setattr(contest, "example_losses", greedy)
+    result = snugtune.train(tiny_model("llama"), pairs_file, max_steps=1, answers=2, out=tmp_path / "run")
+    assert (tmp_path / "run" / "summary.json").exists()
+    assert ("not-evaluated" in [each.code for each in result.findings]) == (failures == 2)
+    assert (result.eval and result.eval.answered) == (2 if failures == 1 else None)
 
 
 def test_with_no_time_to_spare_a_split_is_only_scored_but_named_rows_are_all_answered(

@@ -1,5 +1,6 @@
 """The evaluation that ends a run, inside the memory that its plan promised."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,10 +9,12 @@ from snugtune.data.prepare import Prepared
 from snugtune.inference.contest import Contest
 from snugtune.inference.loaded import free_memory, inherited_pins
 from snugtune.planner.serving import Venue
+from snugtune.spec.findings import Finding
 from snugtune.spec.hardware import Rates
 from snugtune.spec.plan import Plan
 from snugtune.spec.results import Evaluation
 from snugtune.spec.using import Decoding
+from snugtune.trainer.budget import OutOfMemoryError
 from snugtune.trainer.progress import Emit
 from snugtune.use.saved import Saved
 
@@ -20,6 +23,8 @@ _TIME_SHARE, _LEAST_SECONDS = 0.15, 15
 # Evaluation keeps to the run's predicted peak. These multiples of it are tried before weights that training held
 # would be streamed.
 _STRETCHES = (1, 1.05, 1.2, 1000)
+# After memory has run out, the share of it that the second try is planned for.
+_CAUTIOUS_SHARE = 0.8
 
 
 def evaluate_after_training(
@@ -40,10 +45,13 @@ def evaluate_after_training(
     whole = Venue((hardware,), rates, inherited_pins(saved), plan.setup.storage, is_warm)
     may_stream = plan.setup.streamed_layers or plan.setup.shards_weights
 
+    def plan_inside(memory: int) -> None:
+        contest.plan(replace(whole, devices=(hardware.model_copy(update={"memory_bytes": memory}),)))
+
     def plan_inside_promise() -> None:
         for stretch in _STRETCHES:
             memory = min(hardware.memory_bytes, round(stretch * (plan.peak_bytes or hardware.memory_bytes)))
-            contest.plan(replace(whole, devices=(hardware.model_copy(update={"memory_bytes": memory}),)))
+            plan_inside(memory)
             if memory == hardware.memory_bytes or (contest.fits and (may_stream or not contest.streams)):
                 return
 
@@ -57,4 +65,19 @@ def evaluate_after_training(
         contest.choose(0)
         contest.plan(whole)
     contest.announce(f"For fewer, stop and run: snugtune train {folder} --resume --answers N")
-    return contest.run(None)
+    with suppress(OutOfMemoryError):
+        return contest.run(None)
+
+    emit("stage", stage="Memory ran out, so the evaluation starts again with room to spare")
+    needed = max(entrant.serving.peak_bytes[0] for entrant in contest.entrants)
+    free_memory()
+    plan_inside(min(needed, round(_CAUTIOUS_SHARE * hardware.memory_bytes)))
+    contest.allow(hardware)
+    with suppress(OutOfMemoryError):
+        return contest.run(None)
+
+    free_memory()
+    message = "The model is trained and saved, but memory ran out in its evaluation."
+    fix = f"Close other programs, and run: snugtune eval {folder}"
+    emit("finding", finding=Finding(code="not-evaluated", severity="warning", message=message, fix=fix))
+    return None

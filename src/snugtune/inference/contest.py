@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from snugtune.planner import heap
 from snugtune.planner.footprint import Demand
 from snugtune.planner.serving import Venue
 from snugtune.spec.findings import Finding, Severity
+from snugtune.spec.hardware import Hardware
 from snugtune.spec.results import Evaluation
 from snugtune.spec.units import format_duration
 from snugtune.spec.using import Decoding
@@ -70,6 +72,11 @@ class Contest:
         demand = Demand(self._held_out.corpus.sizes, self._lengths(), self._limit, self._decoding.beams)
         models = [self._saved] if self._saved.adapter else [self._saved.base(), self._saved]
         self.entrants = [Usable.plan(model, demand, venue, self._quantize) for model in models]
+
+    def allow(self, hardware: Hardware) -> None:
+        """Keeps the plan, and lets it take all that this device has."""
+        for entrant in self.entrants:
+            entrant.serving = replace(entrant.serving, devices=(hardware,))
 
     def shorten(self, seconds: float) -> bool:
         """Answers fewer rows, until that is predicted to take no longer. True if it had to."""
@@ -195,5 +202,6 @@ class Contest:
         self._tell(Finding(code=code, severity=severity, message=message, fix=fix))
 
     def _tell(self, finding: Finding) -> None:
-        self._findings.append(finding)
-        self._emit("finding", finding=finding)
+        if finding not in self._findings:
+            self._findings.append(finding)
+            self._emit("finding", finding=finding)
