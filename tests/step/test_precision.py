@@ -160,3 +160,21 @@ def test_streaming_quantized_layers_changes_nothing(tiny_model):
     corpus = make_corpus(SHAPES, True)
     steps = (make_step(tiny_model("ul2"), Setup(quantize="nf4", streamed_layers=count)) for count in (0, 4))
     assert_same(*(loss_and_gradients(step, corpus) for step in steps), tolerance=1e-6)
+
+
+def test_a_models_own_forward_keeps_large_attention_scores_in_fp32(tmp_path):
+    """Qwen2's keys have large biases. With its scores in bf16, the check on loading would blame the fast path."""
+    folder, ids = save_tiny_model("qwen2", tmp_path, rope_theta=1e6), torch.arange(3, 9)[None]
+    weights = load_file(tmp_path / "model.safetensors")
+    for name, each in weights.items():
+        if name.split(".")[-2] in ("q_proj", "k_proj"):
+            # In each head, the pair that rotates least adds a like amount to every score.
+            each.unflatten(0, (-1, 8))[:, 3::4] = 64 * name.endswith("bias")
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    exact, narrow = (
+        make_step(str(folder), Setup(dtype=dtype, storage=dtype), method="full").network.eval().model
+        for dtype in ("fp32", "bf16")
+    )
+    error = (narrow(ids).logits - exact(ids).logits).norm()
+    narrow.config._attn_implementation = "eager"
+    assert error < 0.2 * (narrow(ids).logits - exact(ids).logits).norm()

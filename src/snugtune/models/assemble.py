@@ -85,8 +85,10 @@ def _fast_network(
     new_token_ids: tuple[int, ...],
 ) -> Network:
     family, model = FAMILIES[source.config.model_type], _skeleton(source, device, loader)
-    # For when the model's own forward runs: only eager attention caps scores, and the stream may be wider.
-    _set_attention(model, "eager")
+    # For when the model's own forward runs. Only eager attention caps scores, but it rounds them to 16 bits,
+    # which Qwen2's are too large for. The stream may be wider than the head.
+    is_eager = source.is_seq2seq or family.needs(source.config).soft_cap
+    _set_attention(model, attention_implementation("eager" if is_eager else "math") or "eager")
     model.get_output_embeddings().register_forward_pre_hook(
         lambda head, inputs: inputs[0].to(head.weight.dtype)
     )
