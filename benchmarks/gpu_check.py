@@ -21,6 +21,8 @@ from random_models import write_random_model, write_rows, write_tokenizer
 from running import GIB, describe, print_header, print_row, scratch_folder
 
 from snugtune.monitor.gpus import Gpus, installed_cards
+from snugtune.planner.detect import why_no_compiler
+from snugtune.spec.hardware import Hardware
 
 ROOT = Path(__file__).resolve().parents[1]
 _TIMEOUT_SECONDS, _ERROR_LINES = 1800, 25
@@ -52,7 +54,7 @@ CASES = {
     "default": Case(),
     "fp16": Case("--set dtype=fp16", needs_card=True),
     "nf4": Case("--quantize nf4", ("bitsandbytes",)),
-    "compiled": Case("--set compile=true", ("triton",), needs_card=True),
+    "compiled": Case("--set compile=true", needs_card=True),
     "checkpointed": Case("--set checkpointed_layers={layers}"),
     "offloaded": Case("--set offload_checkpoints=true", needs_card=True),
     "streamed": Case("--set streamed_layers={layers} --set stream_from=ram", needs_card=True),
@@ -132,6 +134,8 @@ def why_not(case: Case, hardware: dict[str, Any]) -> str | None:
         return f"needs {', '.join(missing)}"
     if case.needs_card and hardware["kind"] != "cuda":
         return "needs a GPU"
+    if "compile=" in case.flags and (reason := why_no_compiler(Hardware(**hardware))):
+        return reason
     if hardware["kind"] == "cuda" and case.processes > hardware["devices"]:
         return f"needs {case.processes} GPUs"
     return "needs Linux or WSL" if "--engine" in case.flags and hardware["os"] == "windows" else None

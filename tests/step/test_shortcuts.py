@@ -10,7 +10,9 @@ from tiny import FAST_FAMILIES, assert_same, has_flash, loss_and_gradients, make
 
 from snugtune.ops import fusing, matmul
 from snugtune.ops.attention import kernels, pattern
+from snugtune.planner.detect import detect, why_no_compiler
 from snugtune.planner.recorder import Recorder
+from snugtune.spec.machine import Machine
 from snugtune.spec.setup import Setup
 
 PREFIX = 6
@@ -114,6 +116,8 @@ def test_the_formulas_that_are_compiled_match(tiny_model, monkeypatch, family, m
     "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=GPU)]
 )
 def test_compiled_kernels_match(tiny_model, family, device):
+    if device == "cuda" and (reason := why_no_compiler(detect(Machine()))):
+        pytest.skip(reason)
     setup = Setup(**EVERY, micro_batch_tokens=70)
     compiled = setup.model_copy(update={"compile": True})
     assert_same(result(tiny_model(family), compiled, device), reference(tiny_model(family)))

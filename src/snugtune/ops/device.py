@@ -1,5 +1,6 @@
 """The one place that knows where tensors live: making them there, and moving them to and from the host."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -64,6 +65,7 @@ class CudaDevice(Device):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._copies = torch.cuda.Stream(self.torch)
+        _prepare_products(self.torch)
 
     def put(self, array: NDArray[Any]) -> Tensor:
         """A copy from pageable memory may wait for the card, so a batch's indices go through pinned memory."""
@@ -97,3 +99,14 @@ class CudaDevice(Device):
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.torch)
+
+
+@functools.cache
+def _prepare_products(card: torch.device) -> None:
+    if native := getattr(torch.backends, "python_native", None):
+        # torch would compile outer products with Triton, which fails with no C compiler or on an old card.
+        native.disable_operations("bmm")
+    # cuBLAS keeps a workspace for each thread for good. Made later, it would pin a large block that it was cut from.
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.ones((8, 8), device=card, requires_grad=True)
+        (x @ x).sum().backward()

@@ -47,6 +47,8 @@ def compiled(formula: Callable[..., Any]) -> Callable[..., Any]:
     def kernel() -> Callable[..., Any]:
         # Whether a CPU's loop is shared among threads must not depend on the first call's size.
         options: dict[str, Any] = {"cpp.dynamic_threads": True, "compile_threads": 1}
+        # Timing rival kernels on a card would take memory that no plan has.
+        options["triton.autotune_pointwise"] = False
         return torch.compile(formula, dynamic=True, options=options)
 
     def run(*arguments: Any) -> Any:

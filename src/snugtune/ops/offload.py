@@ -13,6 +13,7 @@ from snugtune.ops.device import Device, Wait
 class _Parked:
     host: Tensor
     earlier: "_Parked | None"
+    depth: int
     # The device's copy, for as long as it is on its way out or back.
     moving: tuple[Tensor, Wait] | None
 
@@ -29,6 +30,8 @@ class CheckpointOffload:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._latest: _Parked | None = None
+        # The most numbers that each place in the chain has held.
+        self._most: dict[int, int] = {}
 
     def saving(self, layer_input: Tensor) -> torch.autograd.graph.saved_tensors_hooks:
         # Autograd keeps these hooks, so they must not keep the tensor.
@@ -40,9 +43,11 @@ class CheckpointOffload:
     def _park(self, tensor: Tensor) -> _Parked:
         if self._latest is not None:
             self._latest.arrive()
-        tensor = tensor.detach()
-        host = self._device.host_empty(tuple(tensor.shape), tensor.dtype)
-        self._latest = _Parked(host, self._latest, (tensor, self._device.start_copy(host, tensor)))
+        tensor, depth = tensor.detach(), self._latest.depth + 1 if self._latest else 0
+        # Freed pinned memory serves only requests of a like size, so a smaller batch would pin a second set.
+        most = self._most[depth] = max(self._most.get(depth, 0), tensor.numel())
+        host = self._device.host_empty((most,), tensor.dtype)[: tensor.numel()].view(tensor.shape)
+        self._latest = _Parked(host, self._latest, depth, (tensor, self._device.start_copy(host, tensor)))
         return self._latest
 
     def _restore(self, saved: Any) -> Tensor:

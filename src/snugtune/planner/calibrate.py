@@ -189,7 +189,6 @@ def _touch_fresh_pages() -> None:
 
 def _measure_gpu(hardware: Hardware) -> Rates:
     device, width = Device.named(hardware.device or ""), 4096
-    # First, since cuBLAS keeps its workspaces for good, and they would pin any large block that they were cut from.
     launch_probe, launch_count = _launch_probe(device)
     # A card multiplies equal numbers with less power than random ones, and so at a higher clock.
     on_host = device.host_empty((width, width), torch.float32).normal_()
