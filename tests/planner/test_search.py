@@ -8,6 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+import torch
 
 import snugtune
 from snugtune.data.schedule import Schedule
@@ -201,6 +202,14 @@ def test_the_leanest_setup_gives_up_a_shared_prefix(shaped):
     problem = dataclasses.replace(pricer_for(shaped(LLAMA)).problem, workload=workload)
     ladder = rungs(variants(problem, ["bf16"])[0][0].setup, problem)
     assert [each.shared_prefix for each in (ladder[0], ladder[-1])] == [2000, 0]
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize(("width", "expected"), [(128, "torch"), (512, "onednn")])
+def test_a_narrow_model_does_not_wait_for_onednn_to_build_kernels(shaped, width, expected):
+    problem = pricer_for(shaped(T5 | {"d_model": width}), gpu=None).problem
+    rates = problem.rates.model_copy(update={"matmul_flops": {"fp32": 1e11, "onednn": 2e11}})
+    assert variants(replace(problem, rates=rates), ["fp32"])[0][0].setup.matmul == expected
 
 
 def test_evaluation_peaks_no_higher_for_more_rows():

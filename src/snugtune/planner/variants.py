@@ -18,6 +18,8 @@ _NARROWER, _UPDATE_IN_BACKWARD = 1, 3
 # A shorter prefix saves less than copying it for attention costs.
 _LEAST_SHARED_TOKENS = 8
 _LARGE_VOCABULARY = 2**14
+# oneDNN takes about 1 ms to build a kernel for each new shape, which a narrower model's products do not repay.
+_LEAST_ONEDNN_WIDTH = 256
 # What tells one variant from another.
 VARIANT_FIELDS = ("dtype", "storage", "quantize", "optimizer", "update_in_backward", *ENGINE_FIELDS)
 
@@ -157,6 +159,8 @@ def _first_valid(
 
 def _is_onednn_quicker(problem: Problem) -> bool:
     """The probe's weight stays in the cache. With a large head that does not, MKL loses a third of its rate."""
+    if getattr(problem.source.config.get_text_config(), "hidden_size", 0) < _LEAST_ONEDNN_WIDTH:
+        return False
     rates, has_large_head = problem.rates.matmul_flops, problem.source.facts.vocab_size >= _LARGE_VOCABULARY
     return rates.get("onednn", 0) > (0.75 if has_large_head else 1.1) * rates["fp32"]
 
