@@ -51,6 +51,17 @@ JOBS = {
     "hybrid": Job("Qwen3.5-9B", "RTX3060", (2048, 2048), 2, {"set": {"mixer": "plain"}}),
     "large-hybrid": Job("Qwen3.5-27B", "RTX4090", (2048, 2048), 2, {"set": {"mixer": "plain"}}),
     "multimodal": Job("gemma-3-12b-it", "T4", (2048, 2048), 2, {"ram": "12GB"}),
+    "experts": Job("Qwen3-30B-A3B", "RTX4090", (2048, 2048), 8, {"ram": "16GB"}),
+    "multimodal-experts": Job("gemma-4-26B-A4B", "RTX4090", (2048, 2048), 8, {"ram": "16GB"}),
+    "hybrid-experts": Job("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "RTX4090", (2048, 2048), 8, {"ram": "16GB"}),
+    "mxfp4": Job("gpt-oss-20b", "T4", (2048, 2048), 8, {"ram": "12GB"}),
+    **{
+        f"experts-from-{place}": Job(
+            "Qwen3.5-35B-A3B", "RTX4060-Laptop", (2048, 2048), 8, {"ram": ram, "set": {"mixer": "plain"}}
+        )
+        for place, ram in (("ram", "32GB"), ("disk", "16GB"))
+    },
+    "fp8": Job("Devstral-Small-2-24B-Instruct", "RTX4090", (2048, 2048), 8, {"ram": "16GB"}),
 }
 
 

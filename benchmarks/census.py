@@ -27,6 +27,7 @@ from snugtune.inference.generation.generate import Batching, Generator
 from snugtune.inference.serving.placing import PlacedLoader, Placement
 from snugtune.models.adapter import starting_source
 from snugtune.models.assemble import assemble
+from snugtune.models.experts import expert_stacks
 from snugtune.models.hub import quiet_libraries
 from snugtune.models.passes.linear import movable_layers
 from snugtune.models.probe.probing import traits_of
@@ -81,8 +82,15 @@ class Subject:
         )
 
     def parity(self) -> None:
-        """Of the loss and of every adapter's gradient."""
-        network, model = self.ours("none"), self.reference(is_quantized=False)
+        """Of the loss and of every adapter's gradient. Experts also go in groups, streamed and all checkpointed."""
+        self.compare(self.ours("none"))
+        if (source := ModelSource.open(Job(model=self.base))).experts:
+            layers = source.layer_count * (self.traits.path != "stock")
+            streamed = {"streamed_layers": layers, "stream_from": "disk", "stream_experts_only": True}
+            self.compare(self.ours("none", experts="grouped", checkpointed_layers=layers, **streamed))
+
+    def compare(self, network: Any) -> None:
+        model = self.reference(is_quantized=False)
         ours = network(self.batch)
         theirs = functional.cross_entropy(
             self.logits(model), torch.tensor(self.batch.labels), reduction="sum"
@@ -146,7 +154,7 @@ class Subject:
         output = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
         return output[0, 1 if self.is_seq2seq else len(prompt) :].tolist()
 
-    def ours(self, quantize: Any, streams: bool = False) -> Any:
+    def ours(self, quantize: Any, streams: bool = False, **changes: Any) -> Any:
         job = Request.of(Path(self.run, "job.yaml"), {}).job.model_copy(
             update={"adapter": f"{self.run}/model"}
         )
@@ -158,7 +166,7 @@ class Subject:
             quantize=quantize,
             join_projections=is_ours and quantize == "none",
             checkpointed_layers=int(is_ours),
-        )
+        ).model_copy(update=changes)
         device, checkpoint, loader = Device("cpu"), source.checkpoint(), None
         if streams and is_ours:
             loader = PlacedLoader(
@@ -179,6 +187,11 @@ class Subject:
             )
             parts = bnb.quantize_4bit(turned(module.weight.data), quant_type="nf4", compress_statistics=True)
             module.weight = torch.nn.Parameter(turned(bnb.dequantize_4bit(*parts)))
+        for name, stack in expert_stacks(model).items() if is_quantized else ():
+            is_turned = model.get_submodule(name.rpartition(".")[0]).is_transposed
+            for matrix in stack.data.mT if is_turned else stack.data:
+                parts = bnb.quantize_4bit(matrix.contiguous(), quant_type="nf4", compress_statistics=True)
+                matrix.copy_(bnb.dequantize_4bit(*parts))
         return (
             peft.PeftModel.from_pretrained(model, f"{self.run}/model", is_trainable=True)
             .eval()
@@ -221,8 +234,6 @@ def examine(model_type: str) -> dict[str, str]:
                 CHECKS, "refused"
             )
         row = {"type": model_type, "path": subject.traits.path, "reason": subject.traits.why_not_fast}
-        if subject.traits.has_experts:
-            return row | {"path": "experts"}
         failure = _failure(subject.train)
         return row | {name: failure or _failure(getattr(subject, name)) for name in CHECKS}
 
@@ -250,7 +261,7 @@ def main() -> None:
             rows += [row] if CHECKS[0] in row else []
     passed = [row for row in rows if not any(row[name] for name in CHECKS)]
     wrong = [row["type"] for row in rows if any(row[name].startswith(WrongError.__name__) for name in CHECKS)]
-    print(f"\n{len(rows)} dense and hybrid types were built. {len(passed)} pass every check, ", end="")
+    print(f"\n{len(rows)} types were built. {len(passed)} pass every check, ", end="")
     print(
         f"{sum(row['path'] == 'fast' for row in passed)} of them packed. Silently wrong: {', '.join(wrong) or 'none'}."
     )

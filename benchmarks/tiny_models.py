@@ -9,6 +9,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers.models.auto import modeling_auto
 
+from snugtune.models.experts import expert_modules, routers
+
 VOCAB, DEPTH, WINDOW = 320, 4, 6
 CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 SEQ2SEQ = modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
@@ -35,6 +37,7 @@ _SIZES = {
         num_encoder_attention_heads num_decoder_attention_heads num_experts n_routed_experts num_local_experts
         moe_num_experts""",
     2: """num_key_value_heads swa_num_key_value_heads linear_num_key_heads num_experts_per_tok moe_topk
+        moe_k num_experts_per_token top_k_experts
         encoder_layers decoder_layers num_encoder_layers num_decoder_layers depth num_layers_per_stack""",
     1: "n_group topk_group n_groups first_k_dense_replace",
 }
@@ -44,6 +47,7 @@ _IDS = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2, "decoder_start_
 # Where a type's sizes must suit each other in some other way, or its defaults leave a kind of layer out.
 _OWN: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1, 3]},
+    "deepseek_v2": {"num_experts_per_tok": 2},
     "falcon_h1": {"mamba_d_ssm": 128},
     "gemma3n_text": {"num_kv_shared_layers": 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
@@ -107,6 +111,7 @@ def tiny_model(model_type: str) -> Any:
             raise ValueError(f"it still has {count:,} parameters")
     torch.manual_seed(0)
     model = auto_class(config).from_config(config, dtype=torch.float32)
+    mixture = {*expert_modules(model).values(), *routers(model).values()}
     with torch.no_grad():
         for module in model.modules():
             for parameter in module.parameters(recurse=False):
@@ -116,6 +121,9 @@ def tiny_model(model_type: str) -> Any:
                 # The usual small weights make attention so even that a wrong mask or position hardly shows.
                 elif isinstance(module, torch.nn.Linear | transformers.pytorch_utils.Conv1D):
                     parameter.normal_(std=0.1 if "t5" not in model_type else 0.05)
+                # Fresh routers are zeros, which would send every token to the same experts.
+                elif module in mixture:
+                    parameter.normal_(std=0.1)
         # As in a fresh embedding. transformers clears Youtu's on loading, whatever the file holds.
         if (padding := getattr(model.get_input_embeddings(), "padding_idx", None)) is not None:
             model.get_input_embeddings().weight[padding] = 0

@@ -62,8 +62,13 @@ DATA = [
 LEARNING = [
     Flag("method", str, "Default: lora.", "lora|full|galore"),
     Flag("rank", int, "Default: 16 for LoRA, 128 for GaLore."),
+    Flag(
+        "expert_rank", int, "Of each expert's adapter. Default: the rank over the number of active experts."
+    ),
     Flag("alpha", float, "LoRA's scale is alpha over rank. Default: twice the rank."),
-    Flag("targets", str, "Linear layers to adapt. Default: all.", "A,B"),
+    Flag(
+        "targets", str, "Linear layers to adapt, `experts` or `router`. Default: all but the router.", "A,B"
+    ),
     Flag("adapter", str, "Go on training this run's adapter. A run as MODEL does the same.", "RUN"),
     Flag("freeze_embeddings", bool, "With full and galore, leave the embedding and the head as they are."),
     Flag("lr", float, "Peak learning rate. Default: by the kind of model and the method."),

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,9 +13,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from snugtune.models.adapter_config import CONFIG_FILE, AdapterConfig, damaged, unsupported
+from snugtune.models.experts import STACK_NAMES
 from snugtune.models.network import Network
 from snugtune.models.source import ModelSource
-from snugtune.models.targets import head_name, linear_layers, matches
+from snugtune.models.targets import (
+    AdaptedParameter,
+    adapted_parameters,
+    endings,
+    head_name,
+    linear_layers,
+    matches,
+)
 from snugtune.models.towers import left_out, present_names
 from snugtune.models.weights.checkpoint import Checkpoint, Entry
 from snugtune.models.weights.named import Weights
@@ -74,14 +83,43 @@ class SavedAdapter:
         return {key.removeprefix(KEY_PREFIX): entry for key, entry in self.checkpoint.entries.items()}
 
     @cached_property
+    def _keys(self) -> list[str]:
+        return [key.removesuffix(".lora_A.weight") for key in self._tensors if key.endswith(".lora_A.weight")]
+
+    @cached_property
+    def _parameters(self) -> dict[str, str]:
+        """The name of each stack and router's weight that it adapts, by its key."""
+        found = {}
+        for key in self._keys:
+            owner = key.replace(".base_layer", "")
+            names = (
+                f"{owner}.{each}" for each in (STACK_NAMES if owner.endswith(".experts") else ("weight",))
+            )
+            targeted = [name for name in names if matches(name, self.config.target_parameters)]
+            if targeted:
+                # Each later one wraps the module again.
+                found[key] = targeted[0 if ".base_layer" in key else -1]
+        return found
+
+    @cached_property
     def _adapted(self) -> tuple[str, ...]:
-        return tuple(
-            key.removesuffix(".lora_A.weight") for key in self._tensors if key.endswith(".lora_A.weight")
-        )
+        """The linear layers."""
+        return tuple(key for key in self._keys if key not in self._parameters)
+
+    def _is_stack(self, key: str) -> bool:
+        return key in self._parameters and not self._parameters[key].endswith(".weight")
+
+    def _ranks(self, of_experts: bool) -> list[int]:
+        keys = (key for key in self._keys if self._is_stack(key) == of_experts)
+        return [self.config.rank(self._parameters.get(key, key)) for key in keys]
 
     @cached_property
     def rank(self) -> int:
-        return max(map(self.config.rank, self._adapted), default=self.config.r)
+        return max(self._ranks(of_experts=False), default=self.config.r)
+
+    @cached_property
+    def expert_rank(self) -> int | None:
+        return max(self._ranks(of_experts=True), default=None)
 
     @property
     def alpha(self) -> float:
@@ -96,22 +134,47 @@ class SavedAdapter:
             for each in self.config.plain_targets or ()
             if any(matches(n, (each,)) for n in self._adapted)
         )
-        return tuple(named) or self._adapted
+        return (tuple(named) or self._adapted) + self._parameter_targets
+
+    @property
+    def _parameter_targets(self) -> tuple[str, ...]:
+        """As a job names them."""
+        names = self._parameters.values()
+        given = [
+            each for each in self.config.target_parameters if any(matches(name, (each,)) for name in names)
+        ]
+        bare = tuple(each for each in given if "." not in each)
+        return tuple(each for each in given if "." in each) + endings(
+            name for name in names if matches(name, bare)
+        )
 
     @property
     def settings(self) -> dict[str, Any]:
         """As the fields of a `Job`."""
-        return {"method": "lora", "rank": self.rank, "alpha": self.alpha, "targets": self.targets}
+        return {
+            "method": "lora",
+            "rank": self.rank,
+            "expert_rank": self.expert_rank,
+            "alpha": self.alpha,
+            "targets": self.targets,
+        }
 
     def layers(self, model: Any) -> list[str]:
         """The layers of this skeleton that it adapts. The file must hold their tensors whole, and no others."""
         return self.on(model)._layers(model)
 
+    def parameters(self, model: Any) -> dict[str, AdaptedParameter]:
+        """The stacks and routers' weights of this skeleton that it adapts."""
+        return adapted_parameters(model, self.on(model)._parameter_targets)
+
     def _layers(self, model: Any) -> list[str]:
         linears, modules = linear_layers(model), dict(model.named_modules())
         for key in self._tensors:
-            if ".lora_" in key and (layer := key.partition(".lora_")[0]) in modules.keys() - linears.keys():
+            layer = key.partition(".lora_")[0]
+            if layer in modules and layer not in linears and layer not in self._parameters and layer != key:
                 raise unsupported(self.folder, f"{layer} among its target_modules")
+            if layer not in modules and re.search(r"\.experts\.\d+\.", layer):
+                raise unsupported(self.folder, "a module for each expert, as before transformers 5")
         targets = self.config.plain_targets
         adapted = [
             name
@@ -124,8 +187,13 @@ class SavedAdapter:
             shape, rank = linears[name].weight.shape, self.config.rank(name)
             outputs, inputs = shape if hasattr(linears[name], "in_features") else shape[::-1]
             expected |= {f"{name}.lora_A.weight": (rank, inputs), f"{name}.lora_B.weight": (outputs, rank)}
+        for name, (key, experts, (outputs, inputs)) in (parameters := self.parameters(model)).items():
+            rank = self.config.rank(name) * (experts or 1)
+            expected |= {f"{key}.lora_A.weight": (rank, inputs), f"{key}.lora_B.weight": (outputs, rank)}
+        if others := set(self._parameters.values()) - parameters.keys():
+            raise unsupported(self.folder, f"{min(others)} among its target_parameters")
         found = {name: entry.shape for name, entry in self._tensors.items()}
-        if not found or not adapted:
+        if not found or not (adapted or parameters):
             raise damaged(self.folder, "it adapts no layer of the model" if found else "it holds no tensors")
         for name in expected | found:
             if name not in found or name not in expected:
@@ -182,8 +250,13 @@ class SavedAdapter:
             self._finite(self.checkpoint.read(self.entry(f"{layer}.lora_{side}.weight"))).float()
             for side in "AB"
         )
-        spare, ratio = self.rank - len(down_RI), self.config.scale(layer) / (self.alpha / self.rank)
-        return functional.pad(down_RI, (0, 0, 0, spare)), functional.pad(up_OR * ratio, (0, spare))
+        name = self._parameters.get(layer, layer)
+        rank, ratio = self.config.rank(name), self.config.scale(name) / (self.alpha / self.rank)
+        spare = ((self._is_stack(layer) and self.expert_rank) or self.rank) - rank
+        down_ERI, up_ORE = down_RI.unflatten(0, (-1, rank)), up_OR.unflatten(1, (rank, -1)) * ratio
+        return functional.pad(down_ERI, (0, 0, 0, spare)).flatten(0, 1), functional.pad(
+            up_ORE, (0, 0, 0, spare)
+        ).flatten(1)
 
     def entry(self, name: str) -> Any:
         return self._tensors.get(name)

@@ -42,6 +42,7 @@ class AdapterConfig(BaseModel):
     alpha_pattern: dict[str, Alpha] = {}
     # A single string is a regular expression.
     target_modules: tuple[str, ...] | str | None = None
+    target_parameters: tuple[str, ...] = ()
     exclude_modules: tuple[str, ...] | str | None = None
     layers_to_transform: tuple[int, ...] | int | None = None
     modules_to_save: tuple[str, ...] = ()

@@ -9,8 +9,16 @@ from torch import nn
 
 from snugtune.models.adapter import SavedAdapter
 from snugtune.models.backbone import TransformersBackbone
+from snugtune.models.balancing import Balancing, balancing_weight
+from snugtune.models.experts import expert_stacks
 from snugtune.models.network import Network
 from snugtune.models.passes.attention import set_attention
+from snugtune.models.passes.experts import (
+    attach_adapters,
+    keep_hidden_states,
+    parameter_adapters,
+    swap_experts,
+)
 from snugtune.models.passes.linear import (
     add_adapters,
     first_adapter_values,
@@ -26,10 +34,12 @@ from snugtune.models.t5 import T5_TYPES, T5Backbone, decoder_start_id
 from snugtune.models.targets import lora_settings, matches, transformer_layers
 from snugtune.models.weights.checkpoint import Checkpoint
 from snugtune.models.weights.initializing import compute_buffers
-from snugtune.models.weights.loading import Loader
+from snugtune.models.weights.loading import Loader, Movable
 from snugtune.models.weights.named import Weights
 from snugtune.ops.device import TORCH_DTYPES, Device
 from snugtune.ops.dropout import MaskPool
+from snugtune.ops.experts.stack import Stack
+from snugtune.ops.linear import Linear
 from snugtune.ops.loss import Head, NewRows
 from snugtune.ops.matmul import Matmul
 from snugtune.spec.errors import InputError
@@ -63,6 +73,9 @@ def assemble(
     runtime = Runtime(job, setup, device, matmul, MaskPool(device), _residual_dtype(source, setup))
     build = _stock_network if setup.path == "stock" else _our_network
     network = build(source, runtime, loader, new_token_ids)
+    keep_hidden_states(network.layers(), runtime)
+    if source.has_routers and (weight := balancing_weight(source.skeleton(), job)):
+        network.balancing = Balancing(network.model, weight)
     for matrix in (matrix for pair in network.adapters().values() for matrix in pair):
         matrix.data = matrix.data.to(TORCH_DTYPES[setup.adapter_storage])
     network.weights_on_device, network.weights_on_host = loader.on_device, loader.on_host
@@ -95,10 +108,13 @@ def _our_network(
         message = f"With all its layers, this model cannot take the {setup.path} path: {traits.why_not_fast}."
         raise InputError(message, "Add: --set path=stock")
     model = _skeleton(source, runtime.device, loader)
-    movable = movable_layers(model, traits, is_stock=False)
+    movable, adapters = movable_layers(model, traits, is_stock=False), parameter_adapters(model, runtime)
     linears = swap_linears(model, runtime, narrow=() if setup.fp32_residual else traits.narrow)
-    layers = [{name: linears[name] for name in names} for names in movable]
-    loader.load(model, layers, traits.joined if setup.join_projections else ())
+    stacks = swap_experts(model, runtime, traits.unread_experts)
+    loader.load(
+        model, _movable(model, movable, linears, stacks), traits.joined if setup.join_projections else ()
+    )
+    attach_adapters(model, adapters, stacks)
     if job.method == "lora":
         add_adapters(linears, runtime, traits)
     new_rows = _new_rows(model, job, runtime.device, loader, new_token_ids)
@@ -120,7 +136,11 @@ def _stock_network(
     quantized = {name: our_linear(module, runtime.matmul) for name, module in originals.items()}
     for name, linear in quantized.items():
         model.set_submodule(name, linear)
-    loader.load(model, [{name: quantized[name] for name in names} for names in movable])
+    adapters = parameter_adapters(model, runtime)
+    # PEFT would copy every stack in each forward pass, and bitsandbytes would leave them in 16 bits.
+    stacks = swap_experts(model, runtime) if adapters or _quantizes_experts(model, loader) else {}
+    loader.load(model, _movable(model, movable, quantized, stacks))
+    attach_adapters(model, adapters, stacks)
     # PEFT adapts only layers that it knows, so it gets the empty originals, and ours go back in after.
     for name, module in originals.items():
         if matches(name, job.targets or ()):
@@ -128,8 +148,8 @@ def _stock_network(
     if implementation := attention_implementation(setup.attention):
         set_attention(model, implementation)
     new_rows = _new_rows(model, job, device, loader, new_token_ids)
-    if job.method == "lora":
-        settings = peft.LoraConfig(**lora_settings(model, job))
+    if job.method == "lora" and (given := lora_settings(source.skeleton(), job))["target_modules"]:
+        settings = peft.LoraConfig(**given | {"target_parameters": None, "lora_dropout": job.lora_dropout})
         try:
             peft.inject_adapter_in_model(settings, model, low_cpu_mem_usage=True)
         except ValueError as error:
@@ -151,6 +171,22 @@ def _stock_network(
         for index, layer in enumerate(transformer_layers(model).values()):
             layer.gradient_checkpointing = index < setup.checkpointed_layers
     return StockNetwork(model, runtime, new_rows)
+
+
+def _movable(
+    model: Any, names: list[list[str]], linears: dict[str, Linear], stacks: dict[str, Stack]
+) -> Movable:
+    return [
+        {f"{name}.weight": linears[name] for name in own}
+        | {name: each for name, each in stacks.items() if name.startswith(f"{prefix}.")}
+        for prefix, own in zip(transformer_layers(model), names, strict=False)
+    ]
+
+
+def _quantizes_experts(model: Any, loader: Loader) -> bool:
+    return any(
+        loader.quantizer.frozen(name, tuple(each.shape), False) for name, each in expert_stacks(model).items()
+    )
 
 
 def _skeleton(source: ModelSource, device: Device, loader: Loader) -> Any:

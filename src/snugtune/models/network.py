@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from snugtune.data.packing import Batch
+from snugtune.models.balancing import Balancing
 from snugtune.models.runtime import Runtime
 from snugtune.objectives.sft import Sft
 from snugtune.ops.device import Device
@@ -53,6 +54,7 @@ class Network(nn.Module):
         super().__init__()
         self.runtime, self.backbone, self.head, self.new_rows = runtime, backbone, head, new_rows
         self.objective = Sft(runtime.job.label_smoothing)
+        self.balancing: Balancing | None = None
         # Not a child, since T5's backbone holds the same weights under layers of its own.
         self._model = (model,)
         # Streamed weights and their buffers, which are no parameters.
@@ -66,6 +68,12 @@ class Network(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         """The sum of the batch's losses."""
+        if self.balancing is None or not self.training:
+            return self._loss(batch)
+        self.balancing.begin()
+        return self._loss(batch) + self.balancing.loss(batch, self.runtime.device)
+
+    def _loss(self, batch: Batch) -> Tensor:
         return self.objective.loss(self.backbone(batch), self.head, batch, self.runtime.device)
 
     def token_losses(self, batch: Batch) -> Tensor:
@@ -83,9 +91,9 @@ class Network(nn.Module):
         return self.backbone.layers()
 
     def adapters(self) -> dict[str, tuple[Tensor, Tensor]]:
-        """LoRA's A and B, by the name of the layer that they adapt."""
+        """LoRA's A and B, by their name in PEFT's file, which for a linear layer is its own."""
         return {
-            name.removesuffix(".adapter"): (module.down_RI, module.up_OR)
+            getattr(module, "key", name.removesuffix(".adapter")): (module.down_RI, module.up_OR)
             for name, module in self.model.named_modules()
             if isinstance(module, Adapter)
         }

@@ -7,7 +7,7 @@ import json
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -24,6 +24,7 @@ from snugtune.models.configs import (
     without_kernels,
 )
 from snugtune.models.depth import layer_kinds, period, set_depth
+from snugtune.models.experts import ExpertSizes, expert_sizes, routers
 from snugtune.models.hub import DOWNLOAD_AGAIN
 from snugtune.models.targets import transformer_layers
 from snugtune.models.towers import remove_towers
@@ -79,7 +80,9 @@ class ModelSource:
 
     def checkpoint(self) -> Checkpoint:
         """Downloads the weights if they are not cached."""
-        return Checkpoint(self.name, commit=self.commit)
+        checkpoint = Checkpoint(self.name, commit=self.commit)
+        checkpoint.fp8_block = self.fp8_block
+        return checkpoint
 
     @property
     def is_downloaded(self) -> bool:
@@ -127,19 +130,27 @@ class ModelSource:
     @property
     def saved_quantization(self) -> Quantize:
         settings = self.raw.get("quantization_config")
-        # Weights in fp8 are widened as they are read.
-        if not settings or settings.get("quant_method") == "fp8":
+        if not settings:
             return "none"
-        if settings.get("load_in_8bit"):
+        kind = settings.get("quant_method") if isinstance(settings, dict) else "an unknown method"
+        if kind in ("fp8", "mxfp4"):
+            return cast(Quantize, kind)
+        if kind in (None, "bitsandbytes") and settings.get("load_in_8bit"):
             return "int8"
-        if settings.get("load_in_4bit") and settings.get("bnb_4bit_quant_type") == "nf4":
-            return "nf4"
-        kind = settings.get("bnb_4bit_quant_type") or settings.get("quant_method")
+        if kind in (None, "bitsandbytes") and settings.get("load_in_4bit"):
+            return "nf4" if settings.get("bnb_4bit_quant_type") == "nf4" else "fp4"
         raise InputError(
-            f"The model {self.name} is quantized with {kind}, "
-            "and only bitsandbytes' NF4 and int8, or fp8, can be tuned.",
-            "Give the original model: snugtune quantizes it while loading if it has to.",
+            f"The model {self.name} is quantized with {kind}, and only bitsandbytes, FP8 and MXFP4 can be tuned.",
+            "Give the model that it was made from, which its model card names as `base_model`, and add "
+            "`--quantize nf4`. That needs about as much memory as any other 4-bit format.",
         )
+
+    @property
+    def fp8_block(self) -> tuple[int, int] | None:
+        match self.raw.get("quantization_config"):
+            case {"weight_block_size": [int(rows), int(columns)]} if rows > 0 and columns > 0:
+                return rows, columns
+        return None
 
     @property
     def has_separate_head(self) -> bool:
@@ -179,6 +190,15 @@ class ModelSource:
         return sum(parameter.numel() for parameter in self._outline.parameters())
 
     @cached_property
+    def has_routers(self) -> bool:
+        return bool(routers(self._outline))
+
+    @cached_property
+    def experts(self) -> ExpertSizes | None:
+        """Of those that go through transformers' experts interface."""
+        return expert_sizes(self._outline)
+
+    @cached_property
     def fixed_parameters(self) -> set[str]:
         """Those that the model never trains, such as a table of sinusoids."""
         return {name for name, each in self._outline.named_parameters() if not each.requires_grad}
@@ -214,6 +234,8 @@ class ModelSource:
         config = copy.deepcopy(self.config)
         for each in every_config(config):
             vars(each).pop("quantization_config", None)
+            # It would add the balancing loss even where the router is frozen.
+            vars(each).update({"output_router_logits": False} if "output_router_logits" in vars(each) else {})
             # Out of training, RWKV would divide some of its weights in place, and they would be saved so.
             vars(each).update({"rescale_every": 0} if "rescale_every" in vars(each) else {})
         try:

@@ -49,13 +49,13 @@ class StockNetwork(Network):
         super().__init__(model, runtime, _OwnLogits(model, runtime), head, new_rows)
 
     def adapters(self) -> dict[str, tuple[Tensor, Tensor]]:
-        return {
+        return super().adapters() | {
             name: (module.lora_A["default"].weight, module.lora_B["default"].weight)
             for name, module in self.model.named_modules()
             if hasattr(module, "lora_A")
         }
 
-    def forward(self, batch: Batch) -> Tensor:
+    def _loss(self, batch: Batch) -> Tensor:
         smoothing = self.runtime.job.label_smoothing if self.training else 0.0
         setup, device = self.runtime.setup, self.runtime.device
         with _casting(self.runtime):
@@ -97,7 +97,7 @@ def _own_loss(model: Any, batch: Batch, device: Device, smoothing: float = 0.0) 
     is_seq2seq = len(batch.source) > 0
     inputs, labels = _inputs(model, batch, device)
     output = model(**inputs, labels=labels)
-    if not smoothing and output.loss.dtype == torch.float32:
+    if not smoothing and output.loss is not None and output.loss.dtype == torch.float32:
         return output.loss * batch.trained_count
     logits, labels = (output.logits, labels) if is_seq2seq else (output.logits[:, :-1], labels[:, 1:])
     with labelled("loss"):

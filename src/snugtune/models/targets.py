@@ -1,28 +1,44 @@
-"""Which linear layers a job adapts."""
+"""Which linear layers, experts and routers a job adapts."""
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
+from snugtune.models.experts import expert_stacks, router_weights, routers
 from snugtune.models.towers import left_out, outermost
 from snugtune.spec.errors import InputError, did_you_mean
 from snugtune.spec.job import Job
 
 # What `lora_settings` writes for a multimodal model: anywhere but in these towers, these targets.
 _OUTSIDE_TOWERS = (r"(?!(?:", r")\.)(?:.*\.)?(?:", ")")
+# What an expert's layers are called in published files, with the stacks that they may be part of.
+_EXPERT_LAYERS = {
+    **dict.fromkeys(("gate_up_proj", "gate_proj", "w1", "w3"), ("gate_up_proj",)),
+    "up_proj": ("gate_up_proj", "up_proj"),
+    **dict.fromkeys(("down_proj", "w2"), ("down_proj",)),
+}
+
+
+class AdaptedParameter(NamedTuple):
+    # Its name in PEFT's file, which wraps a module once more for each of its weights.
+    key: str
+    # Of the experts in a stack. None for a router.
+    experts: int | None
+    # (out, in)
+    shape: tuple[int, int]
 
 
 def linear_layers(model: Any) -> dict[str, Any]:
-    """By name, all but the head."""
-    head = model.get_output_embeddings()
+    """By name, all but the head, and routers that only borrow the class."""
+    head, own_code = model.get_output_embeddings(), router_weights(model)
     return {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module is not head
+        if isinstance(module, nn.Linear | Conv1D) and module is not head and f"{name}.weight" not in own_code
     }
 
 
@@ -59,21 +75,68 @@ def matches(name: str, targets: tuple[str, ...]) -> bool:
     return any(name == target or name.endswith(f".{target}") for target in targets)
 
 
-def resolve_targets(model: Any, targets: tuple[str, ...] | None) -> tuple[str, ...]:
-    names = list(linear_layers(model))
-    if targets in (None, ("all-linear",)):
-        return _every_target(model, [name for name in names if not _is_in_scan(model, name)])
-    assert targets is not None
+def adapted_parameters(model: Any, targets: tuple[str, ...]) -> dict[str, AdaptedParameter]:
+    """Stacks and routers' weights. Only a target with a dot means one, such as `experts.down_proj`."""
+    dotted = tuple(each for each in targets if "." in each)
+    weights = {
+        name: w for name, w in (expert_stacks(model) | router_weights(model)).items() if matches(name, dotted)
+    }
+    found = {}
+    for name, weight in weights.items():
+        owner = name.rpartition(".")[0]
+        siblings = [each for each in weights if each.rpartition(".")[0] == owner]
+        key = owner + ".base_layer" * (len(siblings) - 1 - siblings.index(name))
+        *count, rows, columns = weight.shape
+        is_turned = count and model.get_submodule(owner).is_transposed
+        found[name] = AdaptedParameter(
+            key, count[0] if count else None, (columns, rows) if is_turned else (rows, columns)
+        )
+    return found
+
+
+def resolve_targets(
+    model: Any, targets: tuple[str, ...] | None, adapts_experts: bool = True
+) -> tuple[str, ...]:
+    names, in_routers = list(linear_layers(model)), tuple(f"{name}." for name in routers(model))
+    stacks, weights = (
+        list(find(model)) if adapts_experts else [] for find in (expert_stacks, router_weights)
+    )
+    routing = [name for name in names if f"{name}.".startswith(in_routers)]
+    usual = _every_target(
+        model, [name for name in names if not _is_in_scan(model, name) and name not in routing]
+    )
+    groups = {
+        "all-linear": usual + endings(stacks),
+        "experts": endings(stacks),
+        "router": endings([*routing, *weights]),
+    }
+    if targets is None:
+        return groups["all-linear"]
+
+    def meant(target: str) -> tuple[str, ...]:
+        is_parameter = "." in target and any(matches(name, (target,)) for name in (*stacks, *weights))
+        if is_parameter or any(matches(name, (target,)) for name in names):
+            return (target,)
+        inside = [name for name in stacks if matches(name, _EXPERT_LAYERS.get(target, ()))]
+        inside += [name for name in weights if matches(name, (f"{target}.weight",))]
+        return groups.get(target) or endings(inside)
+
+    found = {target: meant(target) for target in targets}
     # The targets of a saved run may also name layers of a vision tower.
-    known = [*names, *left_out(model)] if any(matches(name, targets) for name in names) else names
-    if unmatched := [target for target in targets if not any(matches(name, (target,)) for name in known)]:
-        short_names = _short_names(names)
+    for target in targets if any(found.values()) else ():
+        found[target] = found[target] or (target,) * any(matches(name, (target,)) for name in left_out(model))
+    if unmatched := [target for target, each in found.items() if not each]:
+        short_names = _short_names(names) + tuple(each for each in ("experts", "router") if groups[each])
         raise InputError(
             f"No linear layer of this model is called {' or '.join(unmatched)}.",
             f"{did_you_mean(unmatched[0], short_names)}Its linear layers are: {', '.join(short_names)}. "
             "Leave --targets out to adapt them all.",
         )
-    return targets
+    return tuple(dict.fromkeys(each for group in found.values() for each in group))
+
+
+def endings(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(".".join(name.split(".")[-2:]) for name in names))
 
 
 def _short_names(names: Iterable[str]) -> tuple[str, ...]:
@@ -95,17 +158,31 @@ def _is_in_scan(model: Any, name: str) -> bool:
 
 def lora_settings(model: Any, job: Job) -> dict[str, Any]:
     """The job's adapter, in the words of PEFT's `LoraConfig`."""
-    assert job.alpha is not None and job.targets is not None
-    return {
+    assert job.rank and job.alpha is not None and job.targets is not None
+    parameters = adapted_parameters(model, job.targets)
+    of_weights = [
+        each for each in job.targets if "." in each and any(matches(name, (each,)) for name in parameters)
+    ]
+    settings = {
         "task_type": "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
         "r": job.rank,
         "lora_alpha": int(job.alpha) if job.alpha.is_integer() else job.alpha,
         "lora_dropout": job.lora_dropout,
-        "target_modules": _peft_targets(model, job.targets),
+        "target_modules": _peft_targets(model, tuple(each for each in job.targets if each not in of_weights)),
         "fan_in_fan_out": any(
             isinstance(module, Conv1D) and matches(name, job.targets)
             for name, module in model.named_modules()
         ),
+    }
+    if not parameters:
+        return settings
+    stacks = [re.escape(each) for each in endings(name for name, each in parameters.items() if each.experts)]
+    return settings | {
+        "target_parameters": of_weights,
+        # PEFT refuses any beside those.
+        "lora_dropout": 0.0,
+        "rank_pattern": dict.fromkeys(stacks, job.expert_rank),
+        "alpha_pattern": dict.fromkeys(stacks, job.alpha / job.rank * (job.expert_rank or 0)),
     }
 
 
@@ -116,7 +193,7 @@ def _peft_targets(model: Any, targets: tuple[str, ...]) -> list[str] | str:
         "weight"
     }
     # PEFT takes `up_proj` for the experts' stacked `gate_up_proj` too, and there reads a pattern as short names.
-    if any(is_in_towers or set(t.split("_")) <= set(stack.split("_")) for stack in stacks for t in targets):
+    if stacks and any(is_in_towers or each in (*_EXPERT_LAYERS, *stacks, "gate") for each in targets):
         return [name for name in linear_layers(model) if matches(name, targets)]
     if not is_in_towers:
         return list(targets)

@@ -84,6 +84,8 @@ class Traits:
     has_mixers: bool = False
     has_delta_rule: bool = False
     has_experts: bool = False
+    # Those whose result their layer only adds to the stream, so that a replay can skip them.
+    unread_experts: frozenset[str] = frozenset()
     # For each layer, in the order in which they run.
     streams: dict[str, Stream] = field(default_factory=dict)
     # None where the logits are no known function of the head's product.

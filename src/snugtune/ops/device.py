@@ -54,6 +54,10 @@ class Device:
             target.copy_(source)
         return lambda: None
 
+    def mark(self) -> Wait:
+        """The result blocks any thread until the copies that were started before this have finished."""
+        return lambda: None
+
     def synchronize(self) -> None:
         if self.torch.type == "mps":
             torch.mps.synchronize()
@@ -96,6 +100,9 @@ class CudaDevice(Device):
         finish = weakref.finalize(wait, lambda *_held: arithmetic.wait_event(done), target, source)
         finish.atexit = False
         return wait
+
+    def mark(self) -> Wait:
+        return self._copies.record_event().synchronize
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.torch)

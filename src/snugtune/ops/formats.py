@@ -1,11 +1,13 @@
-"""How a frozen weight is stored: as it is, or quantized by bitsandbytes."""
+"""How a frozen weight is stored: as it is, quantized by bitsandbytes, or in a format that models are published in."""
 
 import math
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from snugtune.ops.device import Device
 from snugtune.spec.errors import import_extra
@@ -15,7 +17,7 @@ PartSpec = tuple[Shape, torch.dtype]
 
 # Quantizing makes several fp32 copies of what it is given, so it is given this many numbers at a time.
 QUANTIZE_PIECE = 2**21
-_NF4_BLOCK, _NF4_SCALES_BLOCK = 64, 256
+_NF4_BLOCK, _NF4_SCALES_BLOCK, _MX_BLOCK = 64, 256, 32
 
 
 def bitsandbytes(purpose: str) -> ModuleType:
@@ -25,32 +27,31 @@ def bitsandbytes(purpose: str) -> ModuleType:
 class Format(Protocol):
     def parts(self, shape: Shape) -> list[PartSpec]: ...
 
-    def encode(self, weight: Tensor) -> list[Tensor]:
-        """From a weight on the host to its parts."""
-
-    def decode(self, parts: list[Tensor], shape: Shape, dtype: torch.dtype) -> Tensor: ...
+    def decode(self, parts: list[Tensor], shape: Shape, dtype: torch.dtype) -> Tensor:
+        """A matrix, or several if `shape` and every part begin with their number."""
 
 
+@dataclass(frozen=True)
 class Plain:
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
+    dtype: torch.dtype
 
     def parts(self, shape: Shape) -> list[PartSpec]:
-        return [(shape, self._dtype)]
-
-    def encode(self, weight: Tensor) -> list[Tensor]:
-        return [weight.to(self._dtype)]
+        return [(shape, self.dtype)]
 
     def decode(self, parts: list[Tensor], shape: Shape, dtype: torch.dtype) -> Tensor:
         return parts[0].to(dtype)
 
 
+@dataclass(frozen=True)
 class Nf4:
     """Four bits a number and a scale for each 64. With `double`, the scales are themselves 8 bits."""
 
-    def __init__(self, device: Device, double: bool = True) -> None:
-        self._functions = bitsandbytes("NF4")
-        self._device, self.double = device, double
+    double: bool = True
+    # bitsandbytes' FP4 differs only in what its sixteen codes mean.
+    codes: str = "nf4"
+
+    def __post_init__(self) -> None:
+        bitsandbytes(self.codes.upper())
 
     def parts(self, shape: Shape) -> list[PartSpec]:
         count = math.prod(shape)
@@ -63,47 +64,137 @@ class Nf4:
         outer: list[PartSpec] = [((size,), torch.float32) for size in (outer_scales, 256, 1)]
         return [packed, ((scales,), torch.uint8), *outer]
 
-    def encode(self, weight: Tensor) -> list[Tensor]:
+    def encode(self, weight: Tensor, device: Device) -> list[Tensor]:
+        """From a weight on the host to its parts."""
         quantize = torch.ops.bitsandbytes.quantize_4bit.default
         pieces = [
-            quantize(piece.to(self._device.torch), _NF4_BLOCK, "nf4", torch.uint8)
+            quantize(piece.to(device.torch), _NF4_BLOCK, self.codes, torch.uint8)
             for piece in weight.flatten().split(QUANTIZE_PIECE)
         ]
         packed, scales = (torch.cat(column) for column in zip(*pieces, strict=True))
         if not self.double:
             return [packed, scales]
         offset = scales.mean()
-        small_scales, state = self._functions.quantize_blockwise(scales - offset, blocksize=_NF4_SCALES_BLOCK)
+        small_scales, state = bitsandbytes("NF4").quantize_blockwise(
+            scales - offset, blocksize=_NF4_SCALES_BLOCK
+        )
         return [packed, small_scales, state.absmax, state.code, offset]
 
     def decode(self, parts: list[Tensor], shape: Shape, dtype: torch.dtype) -> Tensor:
+        if len(shape) == 3:
+            return self._decode_several(parts, shape, dtype)
         operations = torch.ops.bitsandbytes
         packed, scales, *outer = parts
         if outer:
             scales = operations.dequantize_blockwise.default(
                 scales, outer[0], outer[1], _NF4_SCALES_BLOCK, torch.float32
             ).add_(outer[2])
-        return operations.dequantize_4bit.default(packed, scales, _NF4_BLOCK, "nf4", shape, dtype)
+        return operations.dequantize_4bit.default(packed, scales, _NF4_BLOCK, self.codes, shape, dtype)
+
+    def _decode_several(self, parts: list[Tensor], shape: Shape, dtype: torch.dtype) -> Tensor:
+        """As one tall matrix, where no block of numbers lies across two of them."""
+        if math.prod(shape[1:]) % _NF4_BLOCK:
+            return torch.stack(
+                [self.decode(list(each), shape[1:], dtype) for each in zip(*parts, strict=True)]
+            )
+        operations = torch.ops.bitsandbytes
+        packed, scales, *outer = parts
+        if outer:
+            count = scales.shape[1]
+            whole = functional.pad(scales, (0, -count % _NF4_SCALES_BLOCK))
+            widened = operations.dequantize_blockwise.default(
+                whole.flatten(), outer[0].flatten(), outer[1][0], _NF4_SCALES_BLOCK, torch.float32
+            )
+            scales = widened.view(whole.shape)[:, :count] + outer[2]
+        tall = shape[0] * shape[1], shape[2]
+        return operations.dequantize_4bit.default(
+            packed.view(-1, 1), scales.flatten(), _NF4_BLOCK, self.codes, tall, dtype
+        ).view(shape)
 
 
+@dataclass(frozen=True)
 class Int8:
     """LLM.int8's weights, with a scale for each row. Products use the dequantized weight, so activations
     are never rounded and there are no outliers to treat apart."""
 
-    def __init__(self, device: Device) -> None:
-        self._functions = bitsandbytes("int8")
-        self._device = device
-
     def parts(self, shape: Shape) -> list[PartSpec]:
         return [(shape, torch.int8), (shape[:1], torch.float32)]
 
-    def encode(self, weight: Tensor) -> list[Tensor]:
+    def encode(self, weight: Tensor, device: Device) -> list[Tensor]:
         pieces = [
-            self._functions.int8_vectorwise_quant(rows.to(self._device.torch, torch.float16))[:2]
+            bitsandbytes("int8").int8_vectorwise_quant(rows.to(device.torch, torch.float16))[:2]
             for rows in weight.split(max(1, QUANTIZE_PIECE // weight.shape[1]))
         ]
         return [torch.cat(column) for column in zip(*pieces, strict=True)]
 
     def decode(self, parts: list[Tensor], shape: Shape, dtype: torch.dtype) -> Tensor:
         numbers, row_maxima = parts
-        return numbers.to(dtype).mul_((row_maxima / 127).to(dtype)[:, None])
+        return numbers.to(dtype).mul_((row_maxima / 127).to(dtype)[..., None])
+
+
+@dataclass(frozen=True)
+class Fp8:
+    """E4M3 numbers, held as bytes, with a scale for each block of rows and columns or one for all."""
+
+    block: tuple[int, int] | None = None
+
+    def block_in(self, shape: Shape) -> tuple[int, int]:
+        """Where blocks do not divide a side, smaller ones that do repeat their scales."""
+        rows, columns = map(math.gcd, self.block or shape[-2:], shape[-2:])
+        return rows, columns
+
+    def parts(self, shape: Shape) -> list[PartSpec]:
+        rows, columns = self.block_in(shape)
+        return [(shape, torch.uint8), ((shape[0] // rows, shape[1] // columns), torch.float32)]
+
+    def decode(self, parts: list[Tensor], shape: Shape, dtype: torch.dtype) -> Tensor:
+        (numbers, scales), (rows, columns) = parts, self.block_in(shape)
+        if numbers.device.type == "mps":
+            # Apple's GPU has no such dtype.
+            weight = torch.arange(256).byte().view(torch.float8_e4m3fn).to(dtype).to("mps")[numbers.int()]
+        else:
+            weight = numbers.view(torch.float8_e4m3fn).to(dtype)
+        across = scales.shape[-1]
+        weight.view(-1, rows, across, columns).mul_(scales.view(-1, 1, across, 1))
+        return weight
+
+
+@dataclass(frozen=True)
+class Mxfp4:
+    """E2M1 numbers, two to a byte with the first in its low half, and a power of two for each 32."""
+
+    def parts(self, shape: Shape) -> list[PartSpec]:
+        blocks = shape[0], shape[1] // _MX_BLOCK
+        return [((*blocks, _MX_BLOCK // 2), torch.uint8), (blocks, torch.uint8), ((256, 2), torch.float32)]
+
+    @staticmethod
+    def pairs() -> Tensor:
+        """The last part: the two numbers that each byte stands for."""
+        numbers = torch.tensor([sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+        return torch.cartesian_prod(numbers, numbers).flip(1)
+
+    def decode(self, parts: list[Tensor], shape: Shape, dtype: torch.dtype) -> Tensor:
+        numbers, exponents, pairs = parts
+        # A pair is looked up as one integer, since rows of two are slow to gather.
+        table = pairs.view(-1, 2)[:256].to(dtype).view(torch.int32 if dtype.itemsize == 2 else torch.int64)
+        weight = table.view(-1).index_select(0, numbers.flatten().int()).view(dtype).view(-1, _MX_BLOCK)
+        return weight.mul_(exponents.view(-1, 1).float().sub_(127).exp2_()).view(shape)
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """Experts' matrices, each quantized by itself, or each in `pieces` runs of rows as gate and up are published."""
+
+    format: Format
+    pieces: int = 1
+
+    def parts(self, shape: Shape) -> list[PartSpec]:
+        count, rows, columns = shape
+        specs = self.format.parts((rows // self.pieces, columns))
+        return [((count, self.pieces, *part), dtype) for part, dtype in specs]
+
+    def decode(self, parts: list[Tensor], shape: Shape, dtype: torch.dtype) -> Tensor:
+        parts = [part.flatten(0, len(shape) - 2) for part in parts]
+        return self.format.decode(parts, (len(parts[0]), shape[-2] // self.pieces, shape[-1]), dtype).view(
+            shape
+        )

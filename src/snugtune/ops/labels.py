@@ -8,6 +8,7 @@ from typing import Literal
 Label = Literal["activations", "loss", "optimizer", "projection", "host", "transfer"]
 
 _stack: list[Label] = ["activations"]
+_times = [1]
 
 
 @contextmanager
@@ -21,3 +22,17 @@ def labelled(label: Label) -> Iterator[None]:
 
 def current_label() -> Label:
     return _stack[-1]
+
+
+@contextmanager
+def repeated(times: int) -> Iterator[None]:
+    """A trace does once what a run does this many times over, and counts its work so."""
+    _times.append(times)
+    try:
+        yield
+    finally:
+        _times.pop()
+
+
+def repetitions() -> int:
+    return _times[-1]

@@ -44,9 +44,9 @@ class BufferLayout:
 class LayerStream:
     """Two buffers take turns: one holds the layer at work, while the next layer arrives in the other."""
 
-    def __init__(self, device: Device, sizes: list[int], load: Loader) -> None:
+    def __init__(self, device: Device, sizes: list[int], load: Loader, buffers: int) -> None:
         self._sizes, self._load = sizes, load
-        self.buffers = [device.empty((max(sizes),), torch.uint8) for _ in sizes[:2]]
+        self.buffers = [device.empty((max(sizes),), torch.uint8) for _ in range(buffers)]
         self._holding: list[int | None] = [None, None]
         self._arriving: list[Wait | None] = [None, None]
         self._current = -1
@@ -79,20 +79,28 @@ def from_ram(device: Device, layers: list[Tensor]) -> Loader:
     return lambda index, buffer: device.start_copy(buffer, layers[index])
 
 
-def from_files(device: Device, read: Callable[[int, Tensor], None], staging: list[Tensor]) -> Loader:
-    """`read` fills host memory, on a thread. A CPU needs no `staging`: its buffers are host memory."""
+def from_files(device: Device, read: Callable[[int, Tensor], None], most: int) -> Loader:
+    """`read` fills host memory, on a thread, while the layer before is copied and computed."""
     reader = ThreadPoolExecutor(1, thread_name_prefix="snugtune-stream")
+    if device.torch.type == "cpu":
+        return lambda index, buffer: reader.submit(read, index, buffer).result
+    staging = [device.host_empty((most,), torch.uint8) for _ in range(2)]
+    emptied: list[Wait] = [lambda: None] * 2
 
     def load(index: int, buffer: Tensor) -> Wait:
-        if not staging:
-            return reader.submit(read, index, buffer).result
-        host = staging[index % 2][: len(buffer)]
-        reading = reader.submit(read, index, host)
+        slot = index % 2
+        host = staging[slot][: len(buffer)]
+
+        def fill(until_empty: Wait) -> None:
+            until_empty()
+            read(index, host)
+
+        reading = reader.submit(fill, emptied[slot])
 
         def wait() -> None:
             reading.result()
-            # A blocking copy, so that the staging buffer is free for the read after next.
-            buffer.copy_(host)
+            device.start_copy(buffer, host)()
+            emptied[slot] = device.mark()
 
         return wait
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from snugtune.models.source import ModelSource
-from snugtune.models.targets import resolve_targets
+from snugtune.models.targets import adapted_parameters, resolve_targets
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 
@@ -15,6 +15,7 @@ _APPLY_TO = {
     "rank": ("lora", "galore"),
     "targets": ("lora", "galore"),
     "alpha": ("lora",),
+    "expert_rank": ("lora",),
     "adapter": ("lora",),
     "lora_dropout": ("lora",),
     "freeze_embeddings": ("full", "galore"),
@@ -39,7 +40,15 @@ def with_model_defaults(job: Job, source: ModelSource) -> Job:
     }
     changes = {name: value for name, value in defaults.items() if getattr(job, name) is None}
     if job.method != "full":
-        changes["targets"] = resolve_targets(source.skeleton(), job.targets)
+        skeleton = source.skeleton()
+        targets = changes["targets"] = resolve_targets(skeleton, job.targets, job.method == "lora")
+        if source.experts and any(each.experts for each in adapted_parameters(skeleton, targets).values()):
+            # A token passes through so many adapters, which together have the rank of one.
+            changes["expert_rank"] = job.expert_rank or max(
+                1, (job.rank or _RANKS["lora"]) // source.experts.active
+            )
+        elif job.expert_rank:
+            raise InputError("--expert-rank has no meaning, since no experts are adapted.", "Leave it out.")
     return job.model_copy(update=changes)
 
 

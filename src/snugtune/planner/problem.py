@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from snugtune.data.schedule import Checks
+from snugtune.models.balancing import balancing_weight
 from snugtune.models.probe.probing import traits_at
 from snugtune.models.source import ModelSource
 from snugtune.models.traits import Traits
@@ -61,6 +62,10 @@ class Problem:
     @cached_property
     def traits(self) -> Traits:
         return traits_at(self.source, self.job.max_length or 0)
+
+    @cached_property
+    def balancing_weight(self) -> float:
+        return balancing_weight(self.source.skeleton(), self.job) if self.source.has_routers else 0.0
 
     @property
     def asked_for(self) -> dict[str, Any]:

@@ -59,6 +59,7 @@ class Job(Spec):
     # What is trained
     method: Literal["lora", "full", "galore"] = "lora"
     rank: Annotated[int, Field(ge=1, le=4096)] | None = None
+    expert_rank: Annotated[int, Field(ge=1, le=4096)] | None = None
     alpha: Annotated[float, Field(gt=0)] | None = None
     targets: tuple[str, ...] | None = None
     # An earlier run's adapter to start from, in place of a fresh one.

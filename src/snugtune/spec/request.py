@@ -22,7 +22,9 @@ _TRACKERS = ("tensorboard", "wandb")
 # A flag that changes one of these also drops the job file's settings that only suited the old value.
 _SUPERSEDES = {
     "epochs": ("max_steps",),
-    "method": ("rank", "alpha", "targets", "lora_dropout", "freeze_embeddings", "adapter"),
+    "rank": ("expert_rank",),
+    "targets": ("expert_rank",),
+    "method": ("rank", "expert_rank", "alpha", "targets", "lora_dropout", "freeze_embeddings", "adapter"),
     "data": ("weights", "encoding"),
     "eval_data": ("eval", "held_out"),
     "held_out": ("eval", "eval_data"),

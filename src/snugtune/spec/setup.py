@@ -10,14 +10,18 @@ EngineName = Literal["local", "ddp", "fsdp", "deepspeed"]
 # "padded" has the fast path's layers, on batches that are padded since the model cannot be packed.
 PathName = Literal["fast", "padded", "stock"]
 Dtype = Literal["fp32", "bf16", "fp16"]
-Quantize = Literal["none", "nf4", "int8"]
+# The last three only for a model that is published so.
+Quantize = Literal["none", "nf4", "int8", "fp4", "fp8", "mxfp4"]
 OptimizerName = Literal["adamw", "adamw8bit", "adafactor"]
 # "sdpa" and "eager" are transformers' own.
 AttentionKernel = Literal["cpu", "flash", "efficient", "math", "sdpa", "eager"]
 MatmulKernel = Literal["torch", "onednn"]
+# One expert at a time, or grouped products over blocks of rows, for which the host never waits.
+ExpertsKernel = Literal["loop", "grouped"]
 NormKernel = Literal["plain", "cuda"]
 
 DTYPE_BYTES: dict[Dtype, int] = {"fp32": 4, "bf16": 2, "fp16": 2}
+BITSANDBYTES_FORMATS = ("nf4", "int8", "fp4")
 
 ENGINE_FIELDS = (
     "engine",
@@ -61,6 +65,7 @@ class Setup(Spec):
     norm: NormKernel = "plain"
     # For a hybrid's delta rule and state spaces: plain PyTorch, or flash-linear-attention's kernels.
     mixer: Literal["plain", "fla"] = "plain"
+    experts: ExpertsKernel = "loop"
     # Whether norms, activations and rotary positions go through torch.compile.
     compile: bool = False
     # Whether queries, keys and values are one product, and gate and up another.
@@ -77,6 +82,8 @@ class Setup(Spec):
     offload_checkpoints: bool = False
     streamed_layers: Natural = 0
     stream_from: Literal["ram", "disk"] = "ram"
+    # Whether a streamed layer keeps all but its experts on the device.
+    stream_experts_only: bool = False
     update_in_backward: bool = False
     # On a CPU, whether the heap has room to keep freed memory for reuse, or must give it back near the peak.
     allocator: Literal["reuse", "lean"] = "reuse"

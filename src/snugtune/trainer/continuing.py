@@ -48,7 +48,7 @@ def from_earlier_run(job: Job, checks_base: bool = False) -> Job:
         asked = getattr(job, name)
         if asked is not None and (set(asked) != set(value) if name == "targets" else asked != value):
             raise InputError(
-                f"--{name} differs from that of the adapter in {saved.name}, which has {value}.",
+                f"--{name.replace('_', '-')} differs from that of the adapter in {saved.name}, which has {value}.",
                 "Leave it out, or run `snugtune export` and train the exported model.",
             )
     changes |= {
@@ -59,7 +59,7 @@ def from_earlier_run(job: Job, checks_base: bool = False) -> Job:
         "tokenizer": job.tokenizer or saved.tokenizer_home,
         "rope_scaling": job.rope_scaling or (saved.request and saved.request.job.rope_scaling),
     }
-    if job.quantize == "auto" and saved.usage.quantize != "none":
+    if job.quantize == "auto" and saved.usage.quantize in ("nf4", "int8"):
         changes["quantize"] = saved.usage.quantize
     return job.model_copy(update=changes)
 

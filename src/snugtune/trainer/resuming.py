@@ -78,7 +78,7 @@ def stamp_of(data: Prepared) -> DataStamp:
 
 
 def as_it_began(request: Request, earlier: Request) -> Request:
-    """A command that is given again means the commit, split, date and limits that it meant the first time."""
+    """A command that is given again means the commit, split, date, limits and targets that it meant the first time."""
     job, changes = request.job, dict[str, object]()
     if job.revision is None and job.model == earlier.job.model:
         changes["revision"] = earlier.job.revision
@@ -86,7 +86,7 @@ def as_it_began(request: Request, earlier: Request) -> Request:
         changes["split"] = earlier.job.split
     if job.template_date is None:
         changes["template_date"] = earlier.job.template_date
-    limits = [name for name in ("max_length", "max_target_length") if getattr(job, name) is None]
+    limits = [name for name in ("max_length", "max_target_length", "targets") if getattr(job, name) is None]
     changes |= {name: getattr(earlier.job, name) for name in limits}
     if earlier.job.drop_long == "all" and job.max_length is None:
         changes["drop_long"] = "all"

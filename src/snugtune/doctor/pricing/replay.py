@@ -16,7 +16,7 @@ from snugtune.planner.cost.pricing import Pricer
 from snugtune.planner.defaults import with_model_defaults
 from snugtune.planner.problem import Problem
 from snugtune.spec.plan import Plan
-from snugtune.spec.setup import Dtype, OptimizerName, Setup
+from snugtune.spec.setup import BITSANDBYTES_FORMATS, Dtype, OptimizerName, Setup
 
 # Other people's data loaders, logging and library versions are not traced.
 _TIME_SPREAD = 2.0
@@ -91,6 +91,7 @@ class Replay:
         has_tiles = script.trainer == "SFTTrainer" and not (script.is_older or script.label_smoothing)
         is_tiled = (has_tiles or script.other_kernels) and not self.case.is_seq2seq
         saved = self.base.source.saved_quantization
+        saved = saved if saved in BITSANDBYTES_FORMATS else "none"
         fields = {
             "path": "stock",
             "dtype": self._mixed or (quantized if script.is_quantized else self._storage),
@@ -185,9 +186,11 @@ class Replay:
         elif script.method == "galore":
             # It is priced by an optimizer of like size.
             job = job.model_copy(update={"method": "full"})
-        if script.four_bit and source.saved_quantization == "none":
+        if script.is_quantized and source.saved_quantization == "none":
             quantization = {
-                "load_in_4bit": True,
+                "load_in_8bit" if script.int8 else "load_in_4bit": True,
+                # bitsandbytes leaves stacks of experts alone.
+                "llm_int8_skip_modules": ["experts"],
                 "bnb_4bit_quant_type": "nf4",
                 "bnb_4bit_use_double_quant": script.double_quant,
             }

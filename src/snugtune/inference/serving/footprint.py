@@ -17,6 +17,7 @@ from snugtune.models.network import Network
 from snugtune.models.source import ModelSource
 from snugtune.models.targets import linear_layers, transformer_layers
 from snugtune.ops.device import Device
+from snugtune.ops.experts.stack import Stack
 from snugtune.ops.linear import Linear
 from snugtune.planner.trace.recorder import Recorder
 from snugtune.planner.trace.sizes import bytes_of, key_and_value_width
@@ -75,7 +76,7 @@ class Footprint:
         self._held_bytes = round(rounding * self.weight_bytes)
         self._layers = []
         for layer in transformer_layers(model).values() if setup.path != "stock" else ():
-            linears = [each for each in layer.modules() if isinstance(each, Linear)]
+            linears = [each for each in layer.modules() if isinstance(each, Linear | Stack)]
             plain = [each.weight for each in linears if each.plain_weight is not None]
             packed = bytes_of([part for each in linears for part in each.packed or ()])
             # From disk, a weight comes as it was saved.

@@ -60,8 +60,9 @@ class PlannedModel:
         cls, saved: Saved, demand: Demand, deployment: Deployment, quantize: str | None = None
     ) -> "PlannedModel":
         if quantize in (None, "auto"):
-            quantize = saved.source.saved_quantization
-            quantize = saved.usage.quantize if quantize == "none" else quantize
+            quantize = (
+                saved.source.saved_quantization if saved.usage.quantize == "none" else saved.usage.quantize
+            )
         # With no adapter there is nothing to add to the weights, as in training them all.
         settings = saved.adapter.settings if saved.adapter else {"method": "full"}
         job = Job(model=saved.source.name).model_copy(update={**settings, "quantize": quantize})

@@ -11,9 +11,8 @@ from torch import nn
 from snugtune.models.source import ModelSource
 from snugtune.models.targets import transformer_layers
 from snugtune.models.weights.checkpoint import Checkpoint
-from snugtune.models.weights.loading import Joined, Loader
+from snugtune.models.weights.loading import Joined, Loader, Movable
 from snugtune.ops.device import Device
-from snugtune.ops.linear import Linear
 from snugtune.spec.setup import Setup
 
 
@@ -40,10 +39,15 @@ class PlacedLoader(Loader):
         checkpoint: Checkpoint,
         placement: Placement,
     ) -> None:
-        super().__init__(source, setup.model_copy(update={"streamed_layers": 0}), devices[0], checkpoint)
+        super().__init__(
+            source,
+            setup.model_copy(update={"streamed_layers": 0, "stream_experts_only": False}),
+            devices[0],
+            checkpoint,
+        )
         self._devices, self._placement = devices, placement
 
-    def load(self, model: Any, layers: list[dict[str, Linear]], joined: Joined = ()) -> None:
+    def load(self, model: Any, layers: Movable, joined: Joined = ()) -> None:
         modules, streamed = list(transformer_layers(model).items()), self._placement.streamed
         groups = [(self._devices[0], streamed, streamed)]
         groups += [(*each, 0) for each in zip(self._devices, self._placement.resident, strict=True)]

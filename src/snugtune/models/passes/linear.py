@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
+from snugtune.models.experts import routers
 from snugtune.models.runtime import Runtime
 from snugtune.models.targets import linear_layers, matches, quantizable_layers, transformer_layers
 from snugtune.models.traits import Traits
@@ -37,8 +38,10 @@ def swap_linears(model: Any, runtime: Runtime, narrow: Collection[str]) -> dict[
 def movable_layers(model: Any, traits: Traits, is_stock: bool) -> list[list[str]]:
     """For each transformer layer of a skeleton, the linear layers that can be quantized or streamed."""
     names = (quantizable_layers if is_stock else linear_layers)(model)
+    # Rounding a router would send tokens to other experts, and save next to nothing.
+    fixed = tuple(f"{name}." for name in (*traits.read_directly, *routers(model)))
     return [
-        [name for name in names if name.startswith(f"{prefix}.") and name not in traits.read_directly]
+        [name for name in names if name.startswith(f"{prefix}.") and not f"{name}.".startswith(fixed)]
         for prefix in transformer_layers(model)
     ]
 

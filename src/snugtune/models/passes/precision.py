@@ -6,15 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snugtune.ops.linear import Linear
+from snugtune.ops.experts.layer import Experts
+from snugtune.ops.linear import Adapter, Linear
 
 
 def loose_parameters(module: nn.Module, read_directly: set[nn.Module]) -> list[tuple[nn.Module, str]]:
-    """The owners and names of those that neither a linear layer nor an embedding casts."""
-    if isinstance(module, Linear | nn.Embedding) and module not in read_directly:
+    """The owners and names of those that no linear layer, experts layer or embedding casts."""
+    if isinstance(module, Linear | Experts | Adapter | nn.Embedding) and module not in read_directly:
         return []
+    is_experts = isinstance(module._modules.get("ours"), Experts)
     own = [
-        (module, name) for name, each in module.named_parameters(recurse=False) if each.is_floating_point()
+        (module, name)
+        for name, each in module.named_parameters(recurse=False)
+        if each.is_floating_point() and not is_experts
     ]
     children = () if module in read_directly else module.children()
     return own + [each for child in children for each in loose_parameters(child, read_directly)]

@@ -45,5 +45,6 @@ def deepened(traits: Traits, shallow: ModelSource, whole: ModelSource) -> Traits
         formulas=formulas,
         streams=spread(traits.streams),
         read_directly=spread_names(traits.read_directly),
+        unread_experts=spread_names(traits.unread_experts),
         never_called=spread_names(traits.never_called),
     )

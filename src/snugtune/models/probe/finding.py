@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snugtune.models.experts import expert_modules
 from snugtune.models.passes.attention import set_attention
 from snugtune.models.passes.elementwise import PooledDropout
 from snugtune.models.passes.feed_forward import FeedForward
@@ -68,7 +69,8 @@ def apparent_traits(model: Any, examples: Examples, runtime: Runtime) -> Traits:
         skipped.setdefault("packing", "its layers count positions along the row by themselves")
     uncalled = linears.keys() - {each.name for each in calls}
     called = {each.module.weight for each in calls if each.name in linears} | {
-        model.get_output_embeddings().weight
+        model.get_output_embeddings().weight,
+        *(each for module in expert_modules(model).values() for each in module.parameters()),
     }
     return Traits(
         "fast",

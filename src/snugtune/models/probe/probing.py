@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from snugtune.models.backbone import TransformersBackbone
+from snugtune.models.experts import expert_modules, has_own_experts
 from snugtune.models.hub import quiet_libraries
 from snugtune.models.passes.attention import set_attention
 from snugtune.models.passes.attention_block import AttentionBlock
@@ -21,6 +22,7 @@ from snugtune.models.probe.finding import apparent_traits
 from snugtune.models.probe.head import head_formula
 from snugtune.models.probe.proofs import agree
 from snugtune.models.probe.stand_in import is_plain_linear, stand_in
+from snugtune.models.probe.thin_experts import unread_experts
 from snugtune.models.runtime import Runtime
 from snugtune.models.source import ModelSource
 from snugtune.models.t5 import T5_TYPES, t5_traits
@@ -73,7 +75,7 @@ def traits_at(source: ModelSource, max_length: int) -> Traits:
         key = changes_after.get(each.get("rope_type", ""))
         if key and max_length > (limit := each.get(key) or getattr(config, key, None) or max_length):
             reason = f"past {limit} tokens its rotary frequencies depend on the other examples in the batch"
-            return Traits("stock", {"packing": reason})
+            return Traits("stock", {"packing": reason}, has_experts=traits_by_kind(source).has_experts)
     return traits_by_kind(source)
 
 
@@ -81,10 +83,13 @@ def _traits(source: ModelSource) -> Traits:
     skeleton = source.skeleton()
     if source.config.model_type in T5_TYPES:
         return t5_traits(skeleton)
-    if any(
-        (vars(each).get("num_experts") or 0) > 1 or "experts" in each._modules for each in skeleton.modules()
-    ):
-        return Traits("stock", {"packing": "it is a mixture of experts"}, has_experts=True)
+    if has_own_experts(skeleton):
+        reason = "its experts do not use transformers' experts interface"
+        return Traits("stock", {"packing": reason}, has_experts=True)
+    return replace(_probed_traits(source, skeleton), has_experts=bool(expert_modules(skeleton)))
+
+
+def _probed_traits(source: ModelSource, skeleton: Any) -> Traits:
     if reason := _why_only_stock(skeleton):
         return Traits("stock", {"packing": reason})
     try:
@@ -136,6 +141,8 @@ def _probed(model: Any) -> Traits:
         examples.states(examples.with_other_ending(), head is not None), alone[0], _LEAK_TOLERANCE
     )
     apparent = replace(apparent, head=head, is_causal=is_causal, start_id=_start_id(model))
+    if expert_modules(model):
+        apparent = replace(apparent, unread_experts=unread_experts(model, lambda: examples.logits(last)))
     skipped = dict(apparent.skipped)
     if head is None:
         skipped["loss"] = skipped["packing"] = "its logits are no plain function of its output layer"

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
+from snugtune.models.probe.thin_experts import thin_out_experts
 from snugtune.models.source import ModelSource
 from snugtune.models.targets import linear_layers
 from snugtune.models.weights.initializing import compute_buffers
@@ -61,6 +62,7 @@ def stand_in(source: ModelSource) -> Any:
     for name, module in list(model.named_modules(remove_duplicate=False)):
         if module in thin:
             model.set_submodule(name, thin[module])
+    thin_out_experts(model)
     return model.eval()
 
 

@@ -53,6 +53,8 @@ class Checkpoint:
         """Downloads the files if they are not cached."""
         self.model, self.files = model, files or _weight_files(model, commit or resolve_commit(model))
         self.entries: dict[str, Entry] = {}
+        # The rows and columns that share a scale in FP8, which only the config tells for certain.
+        self.fp8_block: tuple[int, int] | None = None
         for file in self.files:
             self.entries.update(
                 _list_safetensors(file) if file.suffix == ".safetensors" else _list_pickle(file)
@@ -72,6 +74,10 @@ class Checkpoint:
         offset = entry.offset + rows.start * math.prod(entry.shape[1:]) * entry.dtype.itemsize
         return self.read(replace(entry, shape=(len(rows), *entry.shape[1:]), offset=offset))
 
+    def read_one(self, index: int, entry: Entry) -> Tensor:
+        """Of the tensors that an entry stacks."""
+        return self.read_rows(entry, range(index, index + 1))[0]
+
     def samples(self, entry: Entry, count: int, size: int) -> list[bytes]:
         """`count` stretches of `size` bytes, from the tensor's start to its end."""
         total = math.prod(entry.shape) * entry.dtype.itemsize
@@ -82,18 +88,6 @@ class Checkpoint:
             return [data[start : start + size].tobytes() for start in starts]
         with entry.file.open("rb") as file:
             return [file.read(min(size, total)) for start in starts if file.seek(entry.offset + start)]
-
-    def read_quantized(self, entry: Entry) -> list[Tensor]:
-        """The parts of a weight that transformers saved from bitsandbytes, in the order of `ops.formats`."""
-        if entry.dtype == torch.int8:
-            names = [entry.name, entry.name.removesuffix("weight") + "SCB"]
-        else:
-            names = [entry.name + suffix for suffix in ("", ".absmax", ".nested_absmax", ".nested_quant_map")]
-        parts = [self.read(self.entries[name]) for name in names if name in self.entries]
-        if len(parts) == 4:
-            state = self.read(self.entries[f"{entry.name}.quant_state.bitsandbytes__nf4"])
-            parts.append(torch.tensor(json.loads(state.numpy().tobytes())["nested_offset"]))
-        return parts
 
     def read_into(self, entry: Entry, target: Tensor) -> None:
         """Fill a contiguous tensor of any dtype, on any device."""

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
@@ -16,7 +18,8 @@ from transformers.core_model_loading import (
 )
 
 from snugtune.models.weights.checkpoint import Checkpoint, Entry
-from snugtune.models.weights.stored import Stored, is_scale
+from snugtune.models.weights.packed import is_scale, weight_name
+from snugtune.models.weights.stored import Stored
 
 
 @dataclass
@@ -42,6 +45,28 @@ class Conversion:
     def read(self, name: str) -> Tensor:
         return self.run()[name]
 
+    @property
+    def only_stacks(self) -> bool:
+        """Whether it stacks each expert's matrices, and joins their rows if there are several."""
+        steps = [(type(each), getattr(each, "dim", None)) for each in self.converter.operations]
+        return steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
+
+    def stack(self) -> Stored | None:
+        """The same as `run` gives, read an expert at a time. None if the experts are not all alike."""
+        columns = [
+            [each for own, each in self.sources if own == pattern]
+            for pattern in self.converter.source_patterns
+        ]
+        columns = [each for each in columns if each]
+        kinds = {(len(column), each.shape[1:]) for column in columns for each in column}
+        is_even = all(each.shape == column[0].shape for column in columns for each in column)
+        if len(kinds) != 1 or not is_even:
+            return None
+        first = columns[0][0]
+        shape = len(columns[0]), sum(column[0].shape[0] for column in columns), *first.shape[1:]
+        by_expert = list(zip(*columns, strict=True)).__getitem__
+        return Stored(self.first_name, shape, first.dtype, first.checkpoint, None, by_expert=by_expert)
+
 
 class NameMap:
     """Worked out from names and shapes alone."""
@@ -61,7 +86,7 @@ class NameMap:
         for key in sorted(checkpoint.entries, key=dot_natural_key):
             if is_scale(checkpoint, key):
                 continue
-            entry = checkpoint.entries[key]
+            entry, key = checkpoint.entries[key], weight_name(checkpoint, key)
             name, pattern = rename_source_key(key, renamings, converters, prefix, state)
             if name not in state and key in state:
                 name, pattern = rename_source_key(key, [], [], prefix, state)
@@ -82,6 +107,9 @@ class NameMap:
         """Each tensor that a conversion makes, on "meta". One that lacks a source makes none, or a wrong shape."""
         found: dict[str, tuple[Conversion, Tensor]] = {}
         for conversion in self._conversions.values():
+            if stack := self._stacks.get(conversion.first_name):
+                found[stack.name] = conversion, torch.empty(stack.shape, dtype=stack.dtype, device="meta")
+                continue
             try:
                 made = conversion.run(has_values=False)
             except (RuntimeError, ValueError, KeyError, IndexError, AttributeError):
@@ -89,9 +117,15 @@ class NameMap:
             found |= {name: (conversion, each) for name, each in made.items()}
         return found
 
+    @cached_property
+    def _stacks(self) -> dict[str, Stored | None]:
+        return {name: each.stack() for name, each in self._conversions.items() if each.only_stacks}
+
     def find(self, name: str) -> Stored | None:
         if name in self.renamed:
             return Stored.of(self._checkpoint, self.renamed[name])
+        if stack := self._stacks.get(name):
+            return stack
         if name not in self.converted:
             return None
         conversion, made = self.converted[name]

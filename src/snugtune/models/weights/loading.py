@@ -1,7 +1,6 @@
 """Giving a skeleton its weights, one tensor at a time, in the form and the place that the setup asks for."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,31 +12,25 @@ from snugtune.models.weights.checkpoint import Checkpoint
 from snugtune.models.weights.initializing import compute_buffers
 from snugtune.models.weights.named import StoredWeights
 from snugtune.models.weights.precision import TensorDtypes
-from snugtune.models.weights.stored import Stored, quantized_format
+from snugtune.models.weights.quantizing import Frozen, Quantizer
+from snugtune.models.weights.stored import Stored
 from snugtune.ops.device import TORCH_DTYPES, Device
-from snugtune.ops.formats import Format, PartSpec, Plain, Shape
+from snugtune.ops.experts.stack import Stack
+from snugtune.ops.formats import PartSpec, Plain, Shape
 from snugtune.ops.linear import Linear
 from snugtune.ops.stream import BufferLayout, LayerStream, from_files, from_ram, spilled
 from snugtune.spec.errors import InputError
 from snugtune.spec.setup import Setup
 
-__all__ = ["Joined", "Loader", "compute_buffers"]
+__all__ = ["Joined", "Loader", "Movable", "compute_buffers"]
 
 Fill = Callable[[Sequence[Tensor]], None]
 # Groups of linear layers, by their names in the model, whose weights lie end to end in one block.
 Joined = Sequence[Sequence[str]]
 
 
-@dataclass(frozen=True)
-class _Frozen:
-    """A linear layer's weight that is not kept as a parameter."""
-
-    name: str
-    linear: Linear
-    shape: Shape
-    format: Format
-    # Whether the checkpoint has it the other way round.
-    is_transposed: bool = False
+# For each transformer layer, what can be quantized or streamed, by the name of its weight.
+Movable = list[dict[str, Linear | Stack]]
 
 
 class Loader:
@@ -48,6 +41,7 @@ class Loader:
     ) -> None:
         self._source, self._setup, self._device = source, setup, device
         self._stored = StoredWeights(source, checkpoint) if checkpoint else None
+        self.quantizer = Quantizer(source, setup.quantize, self._stored)
         self._storage = TORCH_DTYPES[setup.storage]
         # Weights that will be sharded stay on "meta" until `materialize`, so that no process holds them all.
         self._first_home = Device("meta") if setup.shards_weights else device
@@ -61,23 +55,33 @@ class Loader:
         if self._stored is not None:
             self._stored.settle_ties(model)
 
-    def load(self, model: Any, layers: list[dict[str, Linear]], joined: Joined = ()) -> None:
-        """`layers` has the linear layers to quantize or stream in each transformer layer, by their names."""
+    def load(self, model: Any, layers: Movable, joined: Joined = ()) -> None:
         self._load_frozen(layers)
         self._load_parameters(model, joined)
         self._load_buffers(model)
 
-    def _load_frozen(self, layers: list[dict[str, Linear]]) -> None:
-        count = self._setup.streamed_layers
-        # Spread out, so that resident layers give the transfers time.
-        streamed = {number * len(layers) // count for number in range(count)}
-        quantized = quantized_format(self._source.raw, self._setup.quantize, self._device)
+    def _load_frozen(self, layers: Movable) -> None:
+        streamed = self._to_stream(layers)
         if streamed:
-            self._stream([self._frozen(layers[index], quantized) for index in sorted(streamed)])
-        if quantized is not None:
-            for index in sorted(set(range(len(layers))) - streamed):
-                for frozen in self._frozen(layers[index], quantized):
-                    self._keep_quantized(frozen)
+            self._stream([[(self._streamed(*each), each[1]) for each in layer.items()] for layer in streamed])
+        gone = {name for layer in streamed for name in layer}
+        for name, holder in (each for layer in layers for each in layer.items() if each[0] not in gone):
+            if frozen := self.quantizer.frozen(name, tuple(holder.weight.shape), holder.transposed):
+                self._keep_quantized(frozen, holder)
+
+    def _to_stream(self, layers: Movable) -> Movable:
+        """Of the layers that have something to stream, the same share as of all."""
+        count = self._setup.streamed_layers
+        if not (count and self._setup.stream_experts_only):
+            able = layers
+        else:
+            stacks = (
+                {name: each for name, each in layer.items() if isinstance(each, Stack)} for layer in layers
+            )
+            able = [dict[str, Linear | Stack](each) for each in stacks if each]
+            count = -(-count * len(able) // len(layers))
+        # Spread out, so that resident layers give the transfers time.
+        return [able[index] for index in sorted({number * len(able) // count for number in range(count)})]
 
     def materialize(self, module: nn.Module) -> None:
         """Gives the module's waiting parameters their values, in place."""
@@ -96,29 +100,12 @@ class Loader:
             fill(made)
         return made
 
-    def _frozen(self, linears: dict[str, Linear], quantized: Format | None) -> list[_Frozen]:
-        found = []
-        for name, linear in linears.items():
-            assert linear.weight is not None
-            shape, weight_name = tuple(linear.weight.shape), f"{name}.weight"
-            if quantized is not None:
-                # bitsandbytes stores every weight as (out, in), GPT-2's too.
-                found.append(
-                    _Frozen(
-                        weight_name,
-                        linear,
-                        (linear.out_features, linear.in_features),
-                        quantized,
-                        linear.transposed,
-                    )
-                )
-            elif self._setup.stream_from == "ram":
-                found.append(_Frozen(weight_name, linear, shape, Plain(self._storage)))
-            else:
-                found.append(
-                    _Frozen(weight_name, linear, shape, Plain(self._dtype_on_disk(weight_name, shape)))
-                )
-        return found
+    def _streamed(self, name: str, holder: Linear | Stack) -> Frozen:
+        shape = tuple(holder.weight.shape)
+        if quantized := self.quantizer.frozen(name, shape, holder.transposed):
+            return quantized
+        dtype = self._storage if self._setup.stream_from == "ram" else self._dtype_on_disk(name, shape)
+        return Frozen(name, shape, holder.transposed, Plain(dtype))
 
     def _dtype_on_disk(self, name: str, shape: Shape) -> torch.dtype:
         if self._stored is None:
@@ -127,21 +114,21 @@ class Loader:
         # One that is widened or converted passes through a copy anyway.
         return stored.dtype if stored.make is None else self._storage
 
-    def _keep_quantized(self, frozen: _Frozen) -> None:
-        packed = frozen.linear.packed = nn.ParameterList()
+    def _keep_quantized(self, frozen: Frozen, holder: Linear | Stack) -> None:
+        packed = holder.packed = nn.ParameterList()
         packed.extend(self._parameters(frozen.format.parts(frozen.shape), partial(self._fill, frozen)))
-        _detach_weight(frozen, self._device, lambda: list(packed))
+        self._detach_weight(frozen, holder, lambda: list(packed))
 
-    def _stream(self, layers: list[list[_Frozen]]) -> None:
+    def _stream(self, layers: list[list[tuple[Frozen, Linear | Stack]]]) -> None:
         device, layouts = self._device, [BufferLayout() for _ in layers]
         places = [
-            [(frozen, layout.add(frozen.format.parts(frozen.shape))) for frozen in layer]
+            [(frozen, holder, layout.add(frozen.format.parts(frozen.shape))) for frozen, holder in layer]
             for layer, layout in zip(layers, layouts, strict=True)
         ]
         sizes = [layout.size for layout in layouts]
 
         def read(index: int, buffer: Tensor) -> None:
-            for frozen, numbers in places[index]:
+            for frozen, _, numbers in places[index]:
                 self._fill(frozen, layouts[index].views(buffer, numbers))
 
         if self._setup.stream_from == "ram" or device.is_traced:
@@ -152,27 +139,33 @@ class Loader:
             self.on_host += host if self._setup.stream_from == "ram" else []
             load = from_ram(device, host)
         else:
-            stages = 0 if device.torch.type == "cpu" else 2
-            staging = [device.host_empty((max(sizes),), torch.uint8) for _ in range(stages)]
-            is_quantized = self._setup.quantize != "none"
-            load = from_files(device, spilled(read, sizes) if is_quantized else read, staging)
-        stream = LayerStream(device, sizes, load)
+            is_made_here = self._setup.quantize != "none" and not self.quantizer.is_published
+            load = from_files(device, spilled(read, sizes) if is_made_here else read, max(sizes))
+        stream = LayerStream(device, sizes, load, min(2, self._setup.streamed_layers))
         self.on_device += stream.buffers
         for index, layer in enumerate(places):
-            for frozen, numbers in layer:
-                _detach_weight(
-                    frozen, device, lambda i=index, n=numbers: layouts[i].views(stream.layer(i), n)
-                )
+            for frozen, holder, numbers in layer:
+                parts = partial(lambda i, n: layouts[i].views(stream.layer(i), n), index, numbers)
+                self._detach_weight(frozen, holder, parts)
 
-    def _fill(self, frozen: _Frozen, parts: Sequence[Tensor]) -> None:
+    def _fill(self, frozen: Frozen, parts: Sequence[Tensor]) -> None:
         if self._stored is None:
             return
         if isinstance(frozen.format, Plain):
             _read_into(self._stored.get([frozen.name], frozen.shape), parts[0])
-            return
-        values = self._stored.quantized(frozen.name, frozen.shape, frozen.format, frozen.is_transposed)
-        for part, value in zip(parts, values, strict=True):
-            part.copy_(value)
+        else:
+            self.quantizer.fill(frozen, parts, self._device)
+
+    def _detach_weight(
+        self, frozen: Frozen, holder: Linear | Stack, parts: Callable[[], list[Tensor]]
+    ) -> None:
+        holder.transposed = frozen.is_transposed and not frozen.is_turned
+        if isinstance(holder, Stack):
+            holder.keep_parts_elsewhere(frozen.format, parts, self._device.empty((0,), self._storage))
+        else:
+            holder.keep_weight_elsewhere(
+                lambda dtype: frozen.format.decode(parts(), frozen.shape, dtype), self._device.torch
+            )
 
     def head_rows(self, model: Any, rows: range) -> Tensor:
         """Also of a head that waits to be sharded."""
@@ -240,11 +233,3 @@ def _read_into(stored: Stored, target: Tensor) -> None:
     is_narrowed = target.dtype == torch.float16 != stored.dtype and target.numel() > 0
     if is_narrowed and any(end.isinf() for end in target.aminmax()):
         raise InputError(f"{stored.name} holds numbers beyond fp16's range.", "Add: --set dtype=fp32")
-
-
-def _detach_weight(frozen: _Frozen, device: Device, parts: Any) -> None:
-    if not isinstance(frozen.format, Plain):
-        frozen.linear.transposed = False
-    frozen.linear.keep_weight_elsewhere(
-        lambda dtype: frozen.format.decode(parts(), frozen.shape, dtype), device.torch
-    )

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from snugtune.models.adapter import SavedAdapter
+from snugtune.models.experts import expert_stacks
 from snugtune.models.hub import DOWNLOAD_AGAIN
 from snugtune.models.passes.linear import movable_layers
 from snugtune.models.probe.probing import traits_by_kind
@@ -17,7 +18,8 @@ from snugtune.models.weights.checkpoint import Checkpoint, Entry
 from snugtune.models.weights.named import Weights, names_by_tensor
 from snugtune.models.weights.precision import TensorDtypes
 from snugtune.models.weights.publishing import Writable, published
-from snugtune.models.weights.stored import Pieces, pieces
+from snugtune.models.weights.quantizing import Quantizer
+from snugtune.models.weights.stored import Pieces, Stored, pieces
 from snugtune.spec.errors import InputError
 
 
@@ -44,36 +46,93 @@ class Merged:
             yield cast
 
 
+@dataclass(frozen=True)
+class _MergedStack:
+    """Made one expert at a time."""
+
+    stored: Stored
+    dtype: torch.dtype
+    decoded: Callable[[int], Tensor] | None
+    change: Callable[[], tuple[Tensor, Tensor]] | None
+    is_transposed: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stored.shape
+
+    def pieces(self) -> Iterator[Tensor]:
+        return (
+            piece for expert in range(self.shape[0]) for piece in self._rows(expert, slice(None)).pieces()
+        )
+
+    def as_published(self) -> Iterator[tuple[str, Writable]]:
+        """For files that have tensors of their own for each expert."""
+        for expert in range(self.shape[0]):
+            start = 0
+            for matrix in self.stored.matrices(expert):
+                yield matrix.name, self._rows(expert, slice(start, start := start + matrix.shape[0]))
+
+    def _rows(self, expert: int, rows: slice) -> Merged:
+        def read() -> Pieces:
+            yield rows, (self.decoded or self.stored.expert)(expert)[rows]
+
+        change = self.change and partial(_of_expert, self.change, self.shape[0], expert, self.is_transposed)
+        shape = len(range(self.shape[1])[rows]), self.shape[2]
+        return Merged(self.stored.name, shape, self.dtype, read, change)
+
+
 def merged_tensors(
     base: Weights, adapter: SavedAdapter | None, dtype: torch.dtype, is_stock: bool
 ) -> dict[str, Writable]:
     """By their published names. Quantized layers start from the values that training saw."""
-    model, linears = base.skeleton, linear_layers(base.skeleton)
-    movable = movable_layers(model, traits_by_kind(base.source), is_stock) if base.format else []
-    quantized = {name for names in movable for name in names}
+    model, linears, stacks = base.skeleton, linear_layers(base.skeleton), expert_stacks(base.skeleton)
+    quantizer = Quantizer(base.source, base.quantize, base.stored)
+    movable = movable_layers(model, traits_by_kind(base.source), is_stock) if base.quantize != "none" else []
+    quantizable = {f"{name}.weight" for names in movable for name in names}
     adapter = adapter and adapter.on(model)
-    adapted = set(adapter.layers(model)) if adapter else set()
+    keys = {f"{layer}.weight": layer for layer in adapter.layers(model)} if adapter else {}
+    keys |= {name: each.key for name, each in adapter.parameters(model).items()} if adapter else {}
     state, dtypes = model.state_dict(keep_vars=True), TensorDtypes(base.source, model, dtype, False)
     tensors: dict[str, Writable] = {}
+    by_expert: dict[str, Writable] = {}
     for names in names_by_tensor(model, state):
         # Layers that share a weight part ways with their adapters, and transformers then leaves them untied.
-        is_shared = adapted.isdisjoint(name.removesuffix(".weight") for name in names)
-        for name in names[:1] if is_shared else names:
-            tensor, layer = state[name], name.removesuffix(".weight")
-            shape = tuple(tensor.shape)
-            is_transposed = isinstance(linears.get(layer), Conv1D)
-            read: Callable[[], Pieces]
-            if layer in quantized:
-                read = partial(_dequantized, base, name, shape, is_transposed)
-            else:
-                read = base.stored.get(names, shape).pieces
-            change = partial(_change, adapter, layer, is_transposed) if adapter and layer in adapted else None
-            is_weight = isinstance(tensor, nn.Parameter)
-            tensors[name] = Merged(name, shape, dtypes.of_parameter(name, tensor), read, change, is_weight)
+        for name in names[:1] if keys.keys().isdisjoint(names) else names:
+            tensor, layer = state[name], name.rpartition(".")[0]
+            shape, own_dtype = tuple(tensor.shape), dtypes.of_parameter(name, tensor)
+            is_transposed = (
+                model.get_submodule(layer).is_transposed
+                if name in stacks
+                else isinstance(linears.get(layer), Conv1D)
+            )
+            frozen = (
+                quantizer.frozen(name, shape, is_transposed)
+                if name in stacks or name in quantizable
+                else None
+            )
+            stored = quantizer.stored(frozen) if frozen else base.stored.get(names, shape)
+            change = (
+                partial(_change, adapter, keys[name], is_transposed) if adapter and name in keys else None
+            )
+            if name in stacks:
+                stack = _MergedStack(
+                    stored,
+                    own_dtype,
+                    partial(quantizer.decoded, frozen, stored) if frozen else None,
+                    change,
+                    is_transposed,
+                )
+                if stored.entry is None and stored.is_by_expert:
+                    by_expert |= stack.as_published()
+                else:
+                    tensors[name] = stack
+                continue
+            read = partial(_whole, partial(quantizer.decoded, frozen, stored)) if frozen else stored.pieces
+            tensors[name] = Merged(name, shape, own_dtype, read, change, isinstance(tensor, nn.Parameter))
     head = f"{base.head_name}.weight"
     if adapter and (entry := adapter.entry(head)):
         tensors[head] = copied(head, adapter.checkpoint, entry, dtype)
-    return published(base.stored, tensors)
+    return published(base.stored, tensors) | by_expert
 
 
 def has_own_head(base: Weights, adapter: SavedAdapter | None) -> bool:
@@ -93,10 +152,20 @@ def _change(adapter: SavedAdapter, layer: str, is_transposed: bool) -> tuple[Ten
     return (down_RI.t(), up_OR.t()) if is_transposed else (up_OR, down_RI)
 
 
-def _dequantized(base: Weights, name: str, shape: tuple[int, ...], is_transposed: bool) -> Pieces:
-    quantized, stored = base.format, shape[::-1] if is_transposed else shape
-    assert quantized is not None
-    weight = quantized.decode(
-        base.stored.quantized(name, stored, quantized, is_transposed), stored, torch.float32
-    )
-    yield slice(None), weight.t() if is_transposed else weight
+def _of_expert(
+    change: Callable[[], tuple[Tensor, Tensor]], count: int, expert: int, is_transposed: bool
+) -> tuple[Tensor, Tensor]:
+    left, right = _latest(change)
+    down_RI, up_OR = (left.t(), right.t()) if is_transposed else (right, left)
+    down_RI, up_OR = down_RI.unflatten(0, (count, -1))[expert], up_OR[:, expert::count]
+    return (down_RI.t(), up_OR.t()) if is_transposed else (up_OR, down_RI)
+
+
+@lru_cache(1)
+def _latest(change: Callable[[], tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """A stack's adapter is read once for all its experts."""
+    return change()
+
+
+def _whole(make: Callable[[], Tensor]) -> Pieces:
+    yield slice(None), make()

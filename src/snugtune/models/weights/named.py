@@ -13,9 +13,8 @@ from snugtune.models.targets import head_name
 from snugtune.models.weights.checkpoint import Checkpoint
 from snugtune.models.weights.conversion import NameMap
 from snugtune.models.weights.initializing import rebuilt
-from snugtune.models.weights.stored import Stored, quantized_format, shaped_parts
-from snugtune.ops.device import Device
-from snugtune.ops.formats import Format, Shape
+from snugtune.models.weights.stored import Stored
+from snugtune.ops.formats import Shape
 from snugtune.spec.errors import InputError
 from snugtune.spec.setup import Quantize
 
@@ -44,16 +43,6 @@ class StoredWeights:
         weight = model.get_output_embeddings().weight
         tied = [name for name, each in model.named_parameters(remove_duplicate=False) if each is weight]
         return self.get(tied, tuple(weight.shape))
-
-    def quantized(self, name: str, shape: Shape, quantized: Format, is_transposed: bool) -> list[Tensor]:
-        """The parts of a linear layer's weight. `shape` is (out, in), as bitsandbytes stores it."""
-        entry = self.get([name], None).entry
-        if entry is not None and not entry.dtype.is_floating_point:
-            values = self.checkpoint.read_quantized(entry)
-        else:
-            weight = self.get([name], shape[::-1] if is_transposed else shape).read()
-            values = quantized.encode(weight.t().contiguous() if is_transposed else weight)
-        return shaped_parts(name, values, quantized, shape)
 
     def settle_ties(self, model: Any) -> None:
         """As in `from_pretrained`, weights that a config ties stay apart if the files hold them with other values."""
@@ -120,7 +109,7 @@ class Weights:
         self.checkpoint, self.skeleton = self.stored.checkpoint, self.stored.skeleton
         self.stored.settle_ties(self.skeleton)
         self.head_name = head_name(self.skeleton)
-        self.format = quantized_format(source.raw, quantize, Device("cpu"))
+        self.quantize = quantize
 
 
 def names_by_tensor(model: Any, state: dict[str, Tensor]) -> list[list[str]]:

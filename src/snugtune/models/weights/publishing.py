@@ -20,6 +20,7 @@ from snugtune.models.targets import head_name
 from snugtune.models.towers import left_out
 from snugtune.models.weights.conversion import Conversion
 from snugtune.models.weights.named import StoredWeights
+from snugtune.models.weights.packed import weight_name
 from snugtune.models.weights.stored import Pieces, Stored, cut
 from snugtune.spec.errors import InputError
 from snugtune.spec.hub import fetch
@@ -63,12 +64,12 @@ def published(stored: StoredWeights, tensors: Mapping[str, Writable]) -> dict[st
     found: dict[str, Writable] = {}
     for first_name, group in groups.items():
         if first_name in stored.map.renamed:
-            found[stored.map.renamed[first_name].name] = group[first_name]
+            found[weight_name(stored.checkpoint, stored.map.renamed[first_name].name)] = group[first_name]
         else:
             found |= _Reversal(model, group).results()
     for entry in stored.map.unused if left_out(model) else ():
         tower = Stored.of(stored.checkpoint, entry)
-        found[entry.name] = _Copied(tower.shape, tower.dtype, tower.pieces)
+        found[tower.name] = _Copied(tower.shape, tower.dtype, tower.pieces)
     return found
 
 

@@ -19,7 +19,7 @@ from snugtune.models.adapter_config import CONFIG_FILE
 from snugtune.models.generation_config import language_settings, write_generation_config
 from snugtune.models.network import Network
 from snugtune.models.source import ModelSource
-from snugtune.models.targets import head_name, linear_layers, lora_settings, matches
+from snugtune.models.targets import adapted_parameters, head_name, linear_layers, lora_settings, matches
 from snugtune.models.towers import left_out
 from snugtune.models.weights.checkpoint import DTYPES, Checkpoint
 from snugtune.models.weights.merging import copied
@@ -165,6 +165,10 @@ def weights_file_bytes(source: ModelSource, job: Job, setup: Setup, has_new_rows
     if job.method == "lora":
         adapted = (each for name, each in linear_layers(model).items() if matches(name, job.targets or ()))
         sizes += [4 * (job.rank or 0) * side for each in adapted for side in each.weight.shape]
+        for _, experts, shape in adapted_parameters(model, job.targets or ()).values():
+            sizes += [
+                4 * (experts * (job.expert_rank or 0) if experts else job.rank or 0) * side for side in shape
+            ]
     else:
         sizes += [DTYPE_BYTES[setup.storage] * each.numel() for each in model.parameters()]
         # The other towers are copied as the base has them.

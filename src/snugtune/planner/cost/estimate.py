@@ -9,6 +9,7 @@ from snugtune.ops.formats import QUANTIZE_PIECE
 from snugtune.planner.cost import sharing, timing
 from snugtune.planner.problem import Problem
 from snugtune.planner.trace.operations import UNKNOWN
+from snugtune.planner.trace.timeline import pinned_bytes
 from snugtune.planner.trace.tracing import Trace
 from snugtune.planner.workload import Sample
 from snugtune.spec.hardware import Hardware
@@ -197,9 +198,17 @@ def cublas_workspace_bytes(hardware: Hardware) -> int:
 def loading_bytes(figures: Figures, setup: Setup, problem: Problem) -> int:
     """Host memory that loading holds beside the loaded weights."""
     saved_bytes = DTYPE_BYTES[problem.source.saved_dtype]
-    if setup.streamed_layers and setup.stream_from == "disk" and not problem.is_cpu:
-        # Two pinned buffers of a layer each, which the allocator may round up to twice that.
-        return round(4 * figures["layer numbers"] * saved_bytes)
+    passing = 2 * READ_PIECE_BYTES
     if setup.quantize != "none":
-        return round(figures["largest weight numbers"] * (saved_bytes + 2)) + 32 * QUANTIZE_PIECE
-    return 2 * READ_PIECE_BYTES
+        passing = round(figures["largest weight numbers"] * (saved_bytes + 2)) + 32 * QUANTIZE_PIECE
+    if not setup.streamed_layers or setup.stream_from != "disk":
+        return passing
+    buffer = round(figures.get("buffer bytes", 0))
+    # Two pinned buffers for a card, and the layer that is on its way into a copy on disk.
+    return passing + (0 if problem.is_cpu else 2 * pinned_bytes(buffer)) + is_spilled(setup, problem) * buffer
+
+
+def is_spilled(setup: Setup, problem: Problem) -> bool:
+    """Whether the streamed layers are quantized here, and so are read from a file of our own."""
+    is_made_here = setup.quantize not in ("none", problem.source.saved_quantization)
+    return bool(setup.streamed_layers) and setup.stream_from == "disk" and is_made_here

@@ -21,7 +21,15 @@ _ANCHORED_OPERATIONS, _NEAR_LAYERS = 8000, 4
 _DEEP_LAYERS = 24
 _COUNTS = ("checkpointed_layers", "streamed_layers")
 # The job's settings that change the step's operations.
-_TRACED_SETTINGS = {"method", "rank", "targets", "freeze_embeddings", "lora_dropout", "label_smoothing"}
+_TRACED_SETTINGS = {
+    "method",
+    "rank",
+    "expert_rank",
+    "targets",
+    "freeze_embeddings",
+    "lora_dropout",
+    "label_smoothing",
+}
 
 
 class UntraceableError(SnugtuneError):
@@ -116,10 +124,16 @@ class Pricer:
         share = setup.streamed_layers / every
         figures = blend((1, figures), (share, streamed), (-share, resident))
         # The two buffers are there however few layers pass through them.
-        buffers = 2 * (1 - share) * (resident["part:weights"] - streamed["part:weights"]) / max(1, every - 2)
-        return figures | {
-            key: size + buffers for key, size in figures.items() if key.startswith(("peak:", "part:weights"))
-        }
+        buffers = 2 * (1 - share) * streamed["buffer bytes"]
+        return (
+            figures
+            | {"buffer bytes": streamed["buffer bytes"]}
+            | {
+                key: size + buffers
+                for key, size in figures.items()
+                if key.startswith(("peak:", "part:weights"))
+            }
+        )
 
     def _extrapolated(self, setup: Setup, quick: bool) -> Figures:
         few, more = (self._traced(source, setup, quick) for source in self._shallow[quick])
@@ -133,7 +147,11 @@ class Pricer:
         counts = {name: min(getattr(setup, name), layers) for name in _COUNTS}
         # The allocator's policy changes no operation, and what an engine adds is modelled.
         setup = setup.on_one_device().model_copy(update={**counts, "allocator": "reuse"})
-        setup = setup if setup.streamed_layers else setup.model_copy(update={"stream_from": "ram"})
+        setup = (
+            setup
+            if setup.streamed_layers
+            else setup.model_copy(update={"stream_from": "ram", "stream_experts_only": False})
+        )
         if (setup, layers, quick) not in self._figures:
             sample = self.problem.workload.sample(setup, quick)
             if self.layers > _DEEP_LAYERS and sample.is_worth_rehearsing and sample.is_all_alike:

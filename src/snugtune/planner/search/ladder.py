@@ -54,6 +54,7 @@ def _changes(start: Setup, problem: Problem) -> Iterator[dict[str, Any]]:
             # Its compiled code takes memory too.
             yield {"matmul": "torch"}
         yield {"offload_checkpoints": True}
+        yield {"stream_experts_only": False}
 
 
 def _power_of_two(value: float) -> int:

@@ -7,7 +7,7 @@ from snugtune.machine.libraries import why_no_bitsandbytes, why_no_fla
 from snugtune.ops.loss import HeadFormula
 from snugtune.planner.problem import Problem
 from snugtune.planner.search.engines import why_not_engine
-from snugtune.spec.setup import Setup
+from snugtune.spec.setup import BITSANDBYTES_FORMATS, Setup
 
 _FAST_PATH_ONLY = (
     "feed_forward_tile",
@@ -21,7 +21,17 @@ _FAST_PATH_ONLY = (
 
 
 def why_not(setup: Setup, problem: Problem) -> str | None:
-    rules = (_path, _precision, _quantization, _optimizer, _attention, _shortcuts, _placement, why_not_engine)
+    rules = (
+        _path,
+        _precision,
+        _quantization,
+        _experts,
+        _optimizer,
+        _attention,
+        _shortcuts,
+        _placement,
+        why_not_engine,
+    )
     return next((reason for rule in rules for reason in rule(setup, problem)), None)
 
 
@@ -69,18 +79,28 @@ def _precision(setup: Setup, problem: Problem) -> Iterator[str]:
 
 
 def _quantization(setup: Setup, problem: Problem) -> Iterator[str]:
-    saved = problem.source.saved_quantization
-    if saved not in ("none", setup.quantize):
+    saved, quantize = problem.source.saved_quantization, setup.quantize
+    if saved in BITSANDBYTES_FORMATS and quantize != saved:
         yield f"the model's files are already quantized, as {saved}"
-    if setup.quantize == "none":
+    if quantize not in ("none", "nf4", "int8", saved):
+        yield f"{quantize} is only for a model that is published so"
+    if quantize == "none":
         return
     if problem.job.method != "lora":
         yield f"quantized weights cannot be trained, and --method {problem.job.method} trains them"
-    if problem.traits.has_experts:
-        yield "the experts, which are most of this model, cannot be quantized"
-    if setup.streamed_layers and setup.stream_from == "disk":
-        yield "quantized layers are streamed from RAM, not from disk"
-    yield from why_no_bitsandbytes(problem.hardware)
+    if setup.streamed_layers and setup.stream_from == "disk" and quantize not in ("nf4", saved):
+        yield "int8 layers are streamed from RAM, since a copy on disk is worth it only in NF4"
+    if quantize in BITSANDBYTES_FORMATS:
+        yield from why_no_bitsandbytes(problem.hardware)
+
+
+def _experts(setup: Setup, problem: Problem) -> Iterator[str]:
+    if (setup.experts == "grouped" or setup.stream_experts_only) and not problem.source.experts:
+        yield "this model has no experts that go through transformers' experts interface"
+    if setup.experts == "grouped" and problem.job.method != "lora":
+        yield "grouped products are for frozen experts"
+    if setup.shared_prefix and problem.balancing_weight:
+        yield "the routers' balancing loss needs every example's own tokens"
 
 
 def _optimizer(setup: Setup, problem: Problem) -> Iterator[str]:

@@ -10,7 +10,7 @@ from snugtune.planner.search.engines import arrangements
 from snugtune.planner.search.limits import why_no_fla_here, why_not, why_not_joined
 from snugtune.spec.errors import InputError
 from snugtune.spec.plan import Rejected
-from snugtune.spec.setup import DTYPE_BYTES, ENGINE_FIELDS, Dtype, Setup
+from snugtune.spec.setup import DTYPE_BYTES, ENGINE_FIELDS, Dtype, ExpertsKernel, Setup
 
 # How far each choice departs from exact training. Only the order of the sums matters.
 _DEPARTURE = {"bf16": 1, "int8": 2, "nf4": 4, "adamw8bit": 6, "adafactor": 12}
@@ -18,6 +18,7 @@ _NARROWER, _UPDATE_IN_BACKWARD = 1, 3
 # A shorter prefix saves less than copying it for attention costs.
 _LEAST_SHARED_TOKENS = 8
 _LARGE_VOCABULARY = 2**14
+_LAUNCHES_FOR_AN_EXPERT = 20
 # oneDNN takes about 1 ms to build a kernel for each new shape, which a narrower model's products do not repay.
 _LEAST_ONEDNN_WIDTH = 256
 # What tells one variant from another.
@@ -65,11 +66,16 @@ def variants(problem: Problem, dtypes: list[Dtype]) -> tuple[list[Variant], list
     """Those that can run, most exact first, and those that cannot."""
     job, pins, saved = problem.job, problem.pins, problem.source.saved_quantization
     quantizations: list[str] = ["none", "int8", "nf4"] if saved == "none" else [saved]
+    asked: str = job.quantize
+    if saved in ("fp8", "mxfp4") and job.method == "lora":
+        # Widening them would change no number, and only take memory.
+        asked = saved if asked == "none" and "quantize" not in pins else asked
+        quantizations += ["nf4"] * (saved == "fp8")
     adapter_storages = ["fp32", "bf16"]
     if job.method != "lora":
         quantizations, adapter_storages = ["none"], ["fp32"]
     options: dict[str, list[Any]] = {
-        "quantize": _narrowed("quantize", job.quantize, pins, quantizations),
+        "quantize": _narrowed("quantize", asked, pins, quantizations),
         "optimizer": _narrowed("optimizer", job.optimizer, pins, ["adamw", "adamw8bit", "adafactor"]),
         "update_in_backward": [pins["update_in_backward"]] if "update_in_backward" in pins else [False, True],
         "adapter_storage": _narrowed("adapter_storage", "auto", pins, adapter_storages),
@@ -144,6 +150,8 @@ def _first_valid(
         automatic: dict[str, Any] = {
             "path": path,
             "storage": fields["dtype"],
+            "experts": _experts_kernel(fields["dtype"], problem),
+            "stream_experts_only": bool(problem.source.experts),
             "matmul": "onednn" if uses_onednn else "torch",
             **(_shortcuts(fields, problem) if path != "stock" else {}),
             "micro_batch_tokens": problem.workload.whole_step_tokens(padded=path != "fast"),
@@ -171,6 +179,17 @@ def _first_valid(
     return None, reasons
 
 
+def _experts_kernel(dtype: Dtype, problem: Problem) -> ExpertsKernel:
+    """Grouped products do up to twice the work, and the loop keeps a card busy only if an expert is large for it."""
+    experts, rates = problem.source.experts, problem.rates
+    if experts is None or problem.hardware.kind != "cuda" or problem.job.method != "lora":
+        return "loop"
+    numbers = experts.numbers / experts.layers / experts.each_layer
+    rows = problem.workload.longest_example * experts.active / experts.each_layer
+    seconds = numbers * (2 * DTYPE_BYTES[dtype] / rates.memory_bytes + 2 * rows / matmul_rate(dtype, problem))
+    return "loop" if seconds > 2 * _LAUNCHES_FOR_AN_EXPERT * rates.launch_seconds else "grouped"
+
+
 def _is_onednn_quicker(problem: Problem) -> bool:
     """The probe's weight stays in the cache. With a large head that does not, MKL loses a third of its rate."""
     if getattr(problem.source.config.get_text_config(), "hidden_size", 0) < _LEAST_ONEDNN_WIDTH:
@@ -182,12 +201,13 @@ def _is_onednn_quicker(problem: Problem) -> bool:
 def _shortcuts(fields: dict[str, Any], problem: Problem) -> dict[str, Any]:
     """The fast path's choices that cost nothing where they apply."""
     setup, shared = Setup.model_validate(problem.pins | fields), problem.workload.shared_prefix
+    can_share = problem.traits.attends_only and not problem.balancing_weight
     return {
         "norm": "cuda" if problem.hardware.kind == "cuda" else "plain",
         "mixer": "plain" if why_no_fla_here(setup, problem) else "fla",
         # A joined weight that had to be cast would double what a product holds.
         "join_projections": setup.storage == setup.dtype and not why_not_joined(setup, problem),
-        "shared_prefix": shared if shared >= _LEAST_SHARED_TOKENS and problem.traits.attends_only else 0,
+        "shared_prefix": shared if shared >= _LEAST_SHARED_TOKENS and can_share else 0,
     }
 
 

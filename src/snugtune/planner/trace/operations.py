@@ -36,10 +36,12 @@ _MOVES = """
     native_layer_norm native_layer_norm_backward nll_loss_backward masked_fill where lerp _softmax_backward_data
     std var cummax topk sort searchsorted scatter roll
     threshold_backward floor_divide rand lift_fresh_copy native_rms_norm _fused_rms_norm_backward
-    eye softplus_backward
+    eye softplus_backward histc
 """.split()
 # These touch only the part of their first argument that the indices name.
-_INDEXED = "index index_select embedding gather index_fill index_add scatter_add nll_loss_forward".split()
+_INDEXED = (
+    "index index_select embedding gather index_fill index_add index_copy scatter_add nll_loss_forward".split()
+)
 # A compiled kernel's guards and wrapper take the host as long as this many launches.
 _COMPILED_LAUNCHES = 8
 _BY_ELEMENT = {

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from snugtune.ops.labels import current_label
+from snugtune.ops.labels import current_label, repetitions
 from snugtune.planner.trace.operations import OpCost, cost_of, tensors_in
 
 
@@ -55,7 +55,7 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         label = current_label()
         if func.is_view or func is torch.ops.prim.device.default:
-            self.work[label, _VIEW.work] += func.is_view
+            self.work[label, _VIEW.work] += func.is_view * repetitions()
             return func(*args, **kwargs)
         if func is torch.ops.aten.rand.default and not args[0]:
             # Some models draw a number to decide whether to skip a layer. The worst case skips none.
@@ -76,7 +76,7 @@ class Recorder(TorchDispatchMode):
             if known is None or self._is_meta:
                 remake = _remaker(func, args, kwargs, result) if self._is_meta else None
                 known = _known[key] = _Known(*cost_of(func, args, kwargs, result), remake)
-        self.work[label, known.work] += 1
+        self.work[label, known.work] += repetitions()
         if not func._schema.is_mutable:
             for tensor in tensors_in(result):
                 self._track(tensor, label)
@@ -89,7 +89,7 @@ class Recorder(TorchDispatchMode):
 
     def _allocate(self, size: int, part: str) -> int:
         if size >= _LEAST_MAPPED_BYTES:
-            self.work[current_label(), OpCost("allocate", bytes=size)] += 1
+            self.work[current_label(), OpCost("allocate", bytes=size)] += repetitions()
         self.events.append(len(self.sizes))
         self.sizes.append(size)
         self.parts.append(part)

@@ -6,13 +6,14 @@ import torch
 
 from snugtune.models.network import Network
 from snugtune.models.passes.attention import Attender
+from snugtune.ops.experts.stack import Stack
 from snugtune.ops.linear import Linear
 from snugtune.step.step import Step
 
 
 def sizes_of(step: Step) -> dict[str, int]:
     network = step.network
-    linears = [module for module in network.modules() if isinstance(module, Linear)]
+    linears = [module for module in network.modules() if isinstance(module, Linear | Stack)]
     weights = _numbers(network)
     in_layers = {each for layer in network.layers() for each in layer.parameters()}
     trained = sum(each.numel() for each in step.optimizer.parameters)
@@ -20,6 +21,7 @@ def sizes_of(step: Step) -> dict[str, int]:
     return {
         "weight numbers": weights,
         "layer numbers": max(map(_numbers, network.layers()), default=0),
+        "buffer bytes": max((each.nbytes for each in network.weights_on_device), default=0),
         "layer bytes": max((bytes_of(layer.parameters()) for layer in network.layers()), default=0),
         "layer gradient bytes": max((bytes_of(_trained(layer)) for layer in network.layers()), default=0),
         # The embedding and the head, mostly.
@@ -43,9 +45,11 @@ def _trained(module: torch.nn.Module) -> list[torch.nn.Parameter]:
 
 
 def _numbers(module: torch.nn.Module) -> int:
-    elsewhere = [each for each in module.modules() if isinstance(each, Linear) and each.plain_weight is None]
+    elsewhere = [
+        each for each in module.modules() if isinstance(each, Linear | Stack) and each.plain_weight is None
+    ]
     plain = sum(each.numel() for name, each in module.named_parameters() if ".packed." not in name)
-    return plain + sum(each.in_features * each.out_features for each in elsewhere)
+    return plain + sum(getattr(each, "count", 1) * each.in_features * each.out_features for each in elsewhere)
 
 
 def key_and_value_width(network: Network) -> int:
