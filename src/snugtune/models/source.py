@@ -35,6 +35,7 @@ from snugtune.spec.job import Job
 from snugtune.spec.model_facts import ModelFacts
 from snugtune.spec.setup import Dtype, Quantize
 
+_MOST_DENSE_LAYERS = 6
 _DTYPE_NAMES: dict[str, Dtype] = {"bfloat16": "bf16", "float16": "fp16"}
 
 
@@ -254,6 +255,16 @@ class ModelSource:
             *model.named_buffers(remove_duplicate=False),
         )
         return {name: each.dtype for name, each in named}
+
+    @cached_property
+    def shallow(self) -> "ModelSource":
+        """With as few layers as show every kind. A model may begin with a few dense layers before its experts."""
+        # The first layer needs no gradient for its input, so one alone is not typical.
+        depth = max(2, self.kinds_of_layer)
+        fewer = (
+            self.with_depth(each) for each in range(depth, depth + _MOST_DENSE_LAYERS if self.experts else 0)
+        )
+        return next((each for each in fewer if each.experts), None) or self.with_depth(depth)
 
     def first_layer_alone(self) -> "ModelSource | None":
         """None where the shape of some weight follows the depth, as Gemma 4's embeddings for each layer do."""

@@ -16,6 +16,7 @@ from snugtune.spec.errors import InputError
 from snugtune.spec.units import format_size
 
 _ALIGNMENT = 512
+_MOST_PIECES, _LEAST_PIECE = 4, 2**16
 
 # Starts filling a buffer on the device with the numbered layer.
 Loader = Callable[[int, Tensor], Wait]
@@ -75,8 +76,31 @@ class LayerStream:
             wait()
 
 
-def from_ram(device: Device, layers: list[Tensor]) -> Loader:
-    return lambda index, buffer: device.start_copy(buffer, layers[index])
+def on_host(device: Device, size: int, fill: Callable[[Tensor], None]) -> list[Tensor]:
+    """A layer's bytes, end to end in a few pieces, since pinned memory is rounded up to a power of two."""
+    sizes: list[int] = []
+    while (rest := size - sum(sizes)) > _LEAST_PIECE and len(sizes) < _MOST_PIECES - 1:
+        sizes.append(2 ** (rest.bit_length() - 1))
+    pieces = [device.host_empty((each,), torch.uint8) for each in (*sizes, rest) if each]
+    if not device.is_traced:
+        fill(whole := torch.empty(size, dtype=torch.uint8))
+        for piece, values in zip(pieces, whole.split(list(map(len, pieces))), strict=True):
+            piece.copy_(values)
+    return pieces
+
+
+def from_ram(device: Device, layers: list[list[Tensor]]) -> Loader:
+    def load(index: int, buffer: Tensor) -> Wait:
+        pieces = layers[index]
+        waits = list(map(device.start_copy, buffer.split(list(map(len, pieces))), pieces))
+
+        def wait() -> None:
+            for each in waits:
+                each()
+
+        return wait
+
+    return load
 
 
 def from_files(device: Device, read: Callable[[int, Tensor], None], most: int) -> Loader:

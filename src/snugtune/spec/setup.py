@@ -23,6 +23,7 @@ NormKernel = Literal["plain", "cuda"]
 DTYPE_BYTES: dict[Dtype, int] = {"fp32": 4, "bf16": 2, "fp16": 2}
 BITSANDBYTES_FORMATS = ("nf4", "int8", "fp4")
 
+LAYER_COUNTS = ("checkpointed_layers", "streamed_layers")
 ENGINE_FIELDS = (
     "engine",
     "processes",

@@ -60,7 +60,7 @@ class Footprint:
         self._source, self._job, self._ids, self._is_cuda = source, job, new_token_ids, is_cuda
         network, self._shallow = (
             self._on_meta(source, setup),
-            source.with_depth(max(2, source.kinds_of_layer)),
+            source.shallow,
         )
         model = network.model
         skeleton = source.skeleton()

@@ -59,7 +59,7 @@ def traits_by_kind(source: ModelSource) -> Traits:
     if source.layer_count <= 2 * source.kinds_of_layer or source.config.model_type in T5_TYPES:
         return traits_of(source)
     if "traits_by_kind" not in vars(source):
-        shallow = source.with_depth(max(2, source.kinds_of_layer))
+        shallow = source.shallow
         few = traits_of(shallow)
         traits = few if few.path == "stock" else deepened(few, shallow, source)
         vars(source)["traits_by_kind"] = _with_projections(traits) if traits else traits_of(source)

@@ -18,7 +18,7 @@ from snugtune.ops.device import TORCH_DTYPES, Device
 from snugtune.ops.experts.stack import Stack
 from snugtune.ops.formats import PartSpec, Plain, Shape
 from snugtune.ops.linear import Linear
-from snugtune.ops.stream import BufferLayout, LayerStream, from_files, from_ram, spilled
+from snugtune.ops.stream import BufferLayout, LayerStream, from_files, from_ram, on_host, spilled
 from snugtune.spec.errors import InputError
 from snugtune.spec.setup import Setup
 
@@ -133,10 +133,8 @@ class Loader:
 
         if self._setup.stream_from == "ram" or device.is_traced:
             # A trace sees a read from disk as a transfer too, but holds no host memory for it.
-            host = [device.host_empty((size,), torch.uint8) for size in sizes]
-            for index, buffer in enumerate(host):
-                read(index, buffer)
-            self.on_host += host if self._setup.stream_from == "ram" else []
+            host = [on_host(device, size, partial(read, index)) for index, size in enumerate(sizes)]
+            self.on_host += [each for layer in host for each in layer if self._setup.stream_from == "ram"]
             load = from_ram(device, host)
         else:
             is_made_here = self._setup.quantize != "none" and not self.quantizer.is_published

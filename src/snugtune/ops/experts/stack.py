@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from snugtune.ops.experts.routing import Group
-from snugtune.ops.formats import Format
+from snugtune.ops.formats import Format, Plain
 from snugtune.ops.linear import Adapter
 from snugtune.ops.matmul import Matmul
 
@@ -47,15 +47,20 @@ class Stack(nn.Module):
         delattr(self._owner[0], self.name)
         self._owner[0].register_buffer(self.name, like, persistent=False)
 
-    def weight_OI(self, group: Group, dtype: torch.dtype) -> Tensor:
-        """Of the group's expert, or one for each of its blocks."""
+    def fetch(self) -> Callable[[Group, torch.dtype], Tensor]:
+        """Waits for a streamed stack. The result gives the weight of a group's expert, or of each of its blocks."""
+        format: Format
         if self._elsewhere is None:
-            weight = group.of(self.weight).to(dtype)
+            format, parts = Plain(self.weight.dtype), [self.weight]
         else:
-            (format, parts), sides = self._elsewhere, (self.out_features, self.in_features)
-            shape = (*group.slots.shape[:-1], *(sides[::-1] if self.transposed else sides))
-            weight = format.decode([group.of(part) for part in parts()], shape, dtype)
-        return weight.mT if self.transposed else weight
+            format, parts = self._elsewhere[0], self._elsewhere[1]()
+        sides = (self.out_features, self.in_features)[:: -1 if self.transposed else 1]
+
+        def weight_OI(group: Group, dtype: torch.dtype) -> Tensor:
+            weight = format.decode(list(map(group.of, parts)), (*group.slots.shape[:-1], *sides), dtype)
+            return weight.mT if self.transposed else weight
+
+        return weight_OI
 
     def trainable(self) -> tuple[Tensor | None, ...]:
         """In the order of `Products.gradients`."""
@@ -69,6 +74,7 @@ class Products:
     def __init__(self, stack: Stack, matmul: Matmul, needs: tuple[bool, ...] = (False,) * 4) -> None:
         """`needs` says which of the stack's trainable tensors get a gradient."""
         self._stack, self._matmul, dtype = stack, matmul, matmul.outer_dtype
+        self._weight_OI = stack.fetch()
         self.bias_EO = None if stack.bias is None else stack.bias.to(dtype)
         self._pair: tuple[Tensor, Tensor] | None = None
         if adapter := stack.adapter:
@@ -85,7 +91,7 @@ class Products:
         )
 
     def weight_OI(self, group: Group) -> Tensor:
-        return self._stack.weight_OI(group, self._matmul.dtype)
+        return self._weight_OI(group, self._matmul.dtype)
 
     def forward(self, group: Group, x_I: Tensor, weight_OI: Tensor, share_1: Tensor | None = None) -> Tensor:
         """`share_1` is what the input has been multiplied by, as the bias must be too."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 
 from snugtune.machine import heap, host
 from snugtune.models.source import ModelSource
@@ -12,14 +13,13 @@ from snugtune.planner.trace.operations import OpCost
 from snugtune.planner.trace.tracing import Allocator, Trace, trace
 from snugtune.planner.workload import Sample
 from snugtune.spec.errors import InputError, SnugtuneError
-from snugtune.spec.setup import Setup
+from snugtune.spec.setup import LAYER_COUNTS, Setup
 
 # Beyond this many operations in a micro-batch, a trace of every layer takes too long to be worth it.
 _MOST_OPERATIONS = {"fast": 40_000, "padded": 40_000, "stock": 15_000}
 # Beyond this many, a second trace is not worth it for a setup that is within so many layers of a traced one.
 _ANCHORED_OPERATIONS, _NEAR_LAYERS = 8000, 4
-_DEEP_LAYERS = 24
-_COUNTS = ("checkpointed_layers", "streamed_layers")
+_DEEP_LAYERS, _MOST_STEP = 24, 4
 # The job's settings that change the step's operations.
 _TRACED_SETTINGS = {
     "method",
@@ -44,22 +44,26 @@ class Pricer:
         self._interpreter_bytes = 0
         # The setups that were traced in full, which then stand for those that differ from them only a little.
         self._anchors: dict[Setup, Setup] = {}
-        kinds, period = problem.source.kinds_of_layer, problem.source.layer_period
+        source, period = problem.source, problem.source.layer_period
         # A rough price needs a layer of each kind, and an exact one needs them in the model's own proportions.
-        self._shallow = {True: self._two_depths(kinds, 1), False: self._two_depths(period, period)}
+        few = max(map(len, source.shallow.layer_kinds), default=2)
+        self._rough_depths = self._two_depths(few, range(1, 1 + _MOST_STEP))
+        self._exact_depths = self._two_depths(max(2, period), [period])
 
-    def _two_depths(self, first: int, step: int) -> list[ModelSource]:
+    def _two_depths(self, first: int, steps: Iterable[int]) -> list[ModelSource]:
         """To extrapolate from, if the model allows that and it saves anything."""
         names = "".join(target.rpartition(".")[0] for target in self.problem.job.targets or ())
-        # The first layer needs no gradient for its input, so the step from one layer to two is not typical.
-        source, depths = self.problem.source, (max(2, first), max(2, first) + step)
-        if any(map(str.isdigit, names)) or depths[1] * len(source.layer_kinds) >= self.layers:
-            return []
-        shallow = [source.with_depth(depth) for depth in depths]
-        return [] if any(each is source for each in shallow) else shallow
+        source = self.problem.source
+        for step in () if any(map(str.isdigit, names)) else steps:
+            if (first + step) * len(source.layer_kinds) >= self.layers:
+                break
+            few, more = source.with_depth(first), source.with_depth(first + step)
+            if few is not source and more is not source and _size(few, source) < _size(more, source):
+                return [few, more]
+        return []
 
     def rough(self, setup: Setup) -> Estimate:
-        if not self._shallow[True]:
+        if not self._rough_depths:
             return self._estimate(self._traced(self.problem.source, setup, quick=True), setup)
         return self._estimate(self._interpolated(setup, quick=True), setup)
 
@@ -71,9 +75,9 @@ class Pricer:
             0 < setup.checkpointed_layers < self.layers or len(set(map(len, source.layer_kinds))) > 1
         )
         most = _MOST_OPERATIONS[setup.path] * (4 if is_lopsided else 1)
-        rough: Figures = self.rough(setup).figures if self._shallow[True] else {"operations": 0}
+        rough: Figures = self.rough(setup).figures if self._rough_depths else {"operations": 0}
         anchor = self._anchor_for(setup) if rough["operations"] > _ANCHORED_OPERATIONS else setup
-        if self._shallow[False] and rough["operations"] > most:
+        if self._exact_depths and rough["operations"] > most:
             figures = self._interpolated(anchor, quick=False)
         else:
             figures = self._traced(source, anchor, quick=False)
@@ -87,7 +91,7 @@ class Pricer:
         source = self.problem.source
         # What checkpointing a layer saves depends on its kind and its stack, which a rough price averages.
         is_uniform = source.kinds_of_layer == 1 and not source.is_seq2seq
-        counts = {name: getattr(setup, name) for name in (_COUNTS if is_uniform else _COUNTS[1:])}
+        counts = {name: getattr(setup, name) for name in (LAYER_COUNTS if is_uniform else LAYER_COUNTS[1:])}
         kind = setup.model_copy(
             update={name: min(1, count) for name, count in counts.items()} | {"compile": False}
         )
@@ -136,15 +140,16 @@ class Pricer:
         )
 
     def _extrapolated(self, setup: Setup, quick: bool) -> Figures:
-        few, more = (self._traced(source, setup, quick) for source in self._shallow[quick])
-        few_layers, more_layers = (source.layer_count for source in self._shallow[quick])
-        reach = (self.layers - few_layers) / (more_layers - few_layers)
+        whole, depths = self.problem.source, self._rough_depths if quick else self._exact_depths
+        few, more = (self._traced(source, setup, quick) for source in depths)
+        few_size, more_size, size = (_size(source, whole) for source in (*depths, whole))
+        reach = (size - few_size) / (more_size - few_size)
         # How the allocator's blocks fall does not grow in line with anything.
         return blend((1 - reach, few), (reach, more)) | {"slack": max(few["slack"], more["slack"])}
 
     def _traced(self, source: ModelSource, setup: Setup, quick: bool) -> Figures:
         layers = source.layer_count
-        counts = {name: min(getattr(setup, name), layers) for name in _COUNTS}
+        counts = {name: min(getattr(setup, name), layers) for name in LAYER_COUNTS}
         # The allocator's policy changes no operation, and what an engine adds is modelled.
         setup = setup.on_one_device().model_copy(update={**counts, "allocator": "reuse"})
         setup = (
@@ -194,6 +199,11 @@ class Pricer:
             ) from error
         cache.save(key, dataclasses.asdict(traced))
         return traced
+
+
+def _size(source: ModelSource, whole: ModelSource) -> int:
+    """In the layers that count: a mixture's other layers are small beside those with experts."""
+    return (source.experts.layers if source.experts else 0) if whole.experts else source.layer_count
 
 
 def _moved(exact: Figures, before: Figures, after: Figures) -> Figures:

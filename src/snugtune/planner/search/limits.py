@@ -88,8 +88,11 @@ def _quantization(setup: Setup, problem: Problem) -> Iterator[str]:
         return
     if problem.job.method != "lora":
         yield f"quantized weights cannot be trained, and --method {problem.job.method} trains them"
-    if setup.streamed_layers and setup.stream_from == "disk" and quantize not in ("nf4", saved):
-        yield "int8 layers are streamed from RAM, since a copy on disk is worth it only in NF4"
+    if setup.streamed_layers and quantize == "int8" != saved:
+        if setup.stream_from == "disk":
+            yield "int8 layers are streamed from RAM, since a copy on disk is worth it only in NF4"
+        if problem.source.experts and "quantize" not in problem.asked_for:
+            yield "experts that must be quantized and streamed take NF4, which halves the copies"
     if quantize in BITSANDBYTES_FORMATS:
         yield from why_no_bitsandbytes(problem.hardware)
 

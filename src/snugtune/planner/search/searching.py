@@ -14,7 +14,7 @@ from snugtune.planner.search.limits import why_not
 from snugtune.planner.search.variants import VARIANT_FIELDS, Variant, usable_dtypes, variants
 from snugtune.spec.errors import InputError
 from snugtune.spec.plan import Rejected
-from snugtune.spec.setup import DTYPE_BYTES, Dtype, Setup
+from snugtune.spec.setup import DTYPE_BYTES, LAYER_COUNTS, Dtype, Setup
 from snugtune.spec.units import format_size
 
 # A more exact variant is taken unless it is this many times slower.
@@ -26,7 +26,6 @@ _MOST_CORRECTIONS = 3
 NOTICEABLE = 1.02
 # A large model's products gain little from more.
 _AMPLE_TOKENS = 2048
-_COUNTS = ("checkpointed_layers", "streamed_layers")
 _LEAST_STATE_BYTES = {"adamw": 4, "adamw8bit": 2, "adafactor": 0}
 
 
@@ -44,6 +43,12 @@ def ranked(found: list[Candidate]) -> list[Candidate]:
     )
 
 
+def _state_bytes(setup: Setup) -> int:
+    """For each number of an adapter, with its gradient and the optimizer's state."""
+    size = DTYPE_BYTES[setup.adapter_storage]
+    return 2 * size + (2 * size if setup.optimizer == "adamw" else _LEAST_STATE_BYTES[setup.optimizer])
+
+
 class Search:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.pricer = problem, Pricer(problem)
@@ -54,7 +59,7 @@ class Search:
         self.missed: set[Setup] = set()
         # The variants that were not tried, since a candidate was good enough.
         self._spared: list[Setup] = []
-        for name in ("checkpointed_layers", "streamed_layers"):
+        for name in LAYER_COUNTS:
             if problem.pins.get(name, 0) > self.pricer.layers:
                 raise InputError(
                     f"--set {name}={problem.pins[name]} is more than the model's {self.pricer.layers} layers.",
@@ -76,7 +81,9 @@ class Search:
         # One size of micro-batch and the leanest, since searching the ladder would double the time of the plan.
         ladder, tokens = rungs(start, self.problem), max(_AMPLE_TOKENS, self.problem.workload.longest_example)
         usual = next((each for each in ladder if each.micro_batch_tokens <= tokens), ladder[-1])
-        tries = ((rung, counts) for counts in (_COUNTS[:1], _COUNTS) for rung in (usual, ladder[-1]))
+        tries = (
+            (rung, counts) for counts in (LAYER_COUNTS[:1], LAYER_COUNTS) for rung in (usual, ladder[-1])
+        )
         return next(filter(None, (self._settle(rung, counts, 0) for rung, counts in tries)), None)
 
     def _next_best(self) -> Estimate | None:
@@ -105,9 +112,11 @@ class Search:
             quickest = min((each.estimate.seconds for each in found), default=math.inf)
             is_less_exact = bool(found) and departure > found[-1].departure
             if quickest <= (_PRICE_OF_EXACTNESS if is_less_exact else NOTICEABLE) * unhindered.seconds:
-                self._spared = [each.setup for each in promising[place:]]
+                self._spared += [each.setup for each in promising[place:]]
                 break
-            if self._could_hold_weights(start, unhindered) and (fitted := self._fit(start)):
+            if not self._could_repay_rounding(start, unhindered, quickest):
+                self._spared.append(start)
+            elif self._could_hold_weights(start, unhindered) and (fitted := self._fit(start)):
                 found.append(Candidate(departure, fitted, start))
         return ranked(found)
 
@@ -147,6 +156,22 @@ class Search:
             if not (is_sliver and each.setup.differences(first).keys() & {"optimizer", "adapter_storage"})
         ]
 
+    def _could_repay_rounding(self, start: Setup, traced: Estimate, quickest: float) -> bool:
+        """A bound for a smaller optimizer or narrower adapters, from traces that the plain variant has made."""
+        first = self.variants[0].setup
+        plain = start.model_copy(
+            update={"optimizer": first.optimizer, "adapter_storage": first.adapter_storage}
+        )
+        if (
+            self.problem.job.method != "lora"
+            or plain == start
+            or all(each.setup != plain for each in self.variants)
+        ):
+            return True
+        spared = round(traced.figures["trained numbers"] * (_state_bytes(plain) - _state_bytes(start)))
+        best = self._fit(plain, -spared)
+        return best is not None and _PRICE_OF_EXACTNESS * best.seconds < quickest
+
     def _could_hold_weights(self, start: Setup, traced: Estimate) -> bool:
         """A bound that spares tracing the many hopeless ways to train every weight."""
         if self.problem.job.method == "lora" or start.shards_state:
@@ -164,7 +189,7 @@ class Search:
         """The leanest of one variant's fastest rough estimates that fit, with `correction` bytes added to each."""
         ladder = rungs(start, self.problem)
         # Streaming leans on a link or a disk whose pace is least certain, so it comes after all else.
-        for counts in (_COUNTS[:1], _COUNTS):
+        for counts in (LAYER_COUNTS[:1], LAYER_COUNTS):
             found: list[Estimate] = []
             for rung in ladder:
                 # After a rung that fits as it is, only a card's smaller batches can save memory at no cost.
@@ -258,7 +283,7 @@ class Search:
         setups = [
             self._maxed(each, counts)[0]
             for rung in lasts
-            for counts in (_COUNTS[:1], _COUNTS)
+            for counts in (LAYER_COUNTS[:1], LAYER_COUNTS)
             for each in self._placements(rung, counts)
         ]
         return min(map(self._rough, setups), key=lambda each: each.excess)

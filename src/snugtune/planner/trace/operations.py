@@ -45,7 +45,7 @@ _INDEXED = (
 # A compiled kernel's guards and wrapper take the host as long as this many launches.
 _COMPILED_LAUNCHES = 8
 _BY_ELEMENT = {
-    **dict.fromkeys(("exp", "silu", "silu_backward", "sigmoid", "log", "cos", "sin", "pow"), "exp"),
+    **dict.fromkeys(("exp", "silu", "silu_backward", "sigmoid", "log", "cos", "sin", "pow", "polar"), "exp"),
     **dict.fromkeys(("_softmax", "_safe_softmax", "_log_softmax", "_log_softmax_backward_data"), "exp"),
     **dict.fromkeys(("gelu", "gelu_backward", "tanh"), "tanh"),
     **dict.fromkeys(("random", "bernoulli", "native_dropout", "uniform"), "random"),
