@@ -177,21 +177,15 @@ class Subject:
     def reference(self, is_quantized: bool) -> Any:
         model = self.kind.from_pretrained(self.base, attn_implementation="eager")
         layers = movable_layers(model, self.traits, self.traits.path == "stock") if is_quantized else []
-        bnb = bitsandbytes("The census")
         assert any(layers) or not is_quantized, "nothing is quantized"
         for module in (model.get_submodule(name) for names in layers for name in names):
-            turned = (
-                (lambda each: each)
-                if hasattr(module, "in_features")
-                else (lambda each: each.t().contiguous())
-            )
-            parts = bnb.quantize_4bit(turned(module.weight.data), quant_type="nf4", compress_statistics=True)
-            module.weight = torch.nn.Parameter(turned(bnb.dequantize_4bit(*parts)))
+            weight = module.weight.data
+            rounded = in_nf4(weight) if hasattr(module, "in_features") else in_nf4(weight.t()).t()
+            module.weight = torch.nn.Parameter(rounded)
         for name, stack in expert_stacks(model).items() if is_quantized else ():
             is_turned = model.get_submodule(name.rpartition(".")[0]).is_transposed
             for matrix in stack.data.mT if is_turned else stack.data:
-                parts = bnb.quantize_4bit(matrix.contiguous(), quant_type="nf4", compress_statistics=True)
-                matrix.copy_(bnb.dequantize_4bit(*parts))
+                matrix.copy_(in_nf4(matrix))
         return (
             peft.PeftModel.from_pretrained(model, f"{self.run}/model", is_trainable=True)
             .eval()
@@ -209,6 +203,13 @@ class Subject:
             )
             found.append(model(**inputs, use_cache=False).logits[0, each.trained_at - (not self.is_seq2seq)])
         return torch.cat(found)
+
+
+def in_nf4(weight: torch.Tensor) -> torch.Tensor:
+    """As one row, since bitsandbytes' AVX-512 kernel is wrong for rows that do not begin a block."""
+    bnb = bitsandbytes("The census")
+    parts = bnb.quantize_4bit(weight.reshape(1, -1), quant_type="nf4", compress_statistics=True)
+    return bnb.dequantize_4bit(*parts).view(weight.shape)
 
 
 class WrongError(AssertionError):

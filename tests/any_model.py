@@ -49,8 +49,10 @@ def load(source, setup=None, joined=()):
         for name, module in linears.items():
             if name.startswith(f"{prefix}."):
                 matmul, is_transposed = Matmul(TORCH_DTYPES[setup.dtype]), isinstance(module, Conv1D)
-                layers[-1][name] = Linear(module.weight, module.bias, matmul, is_transposed)
-                model.set_submodule(name, layers[-1][name])
+                linear = layers[-1][f"{name}.weight"] = Linear(
+                    module.weight, module.bias, matmul, is_transposed
+                )
+                model.set_submodule(name, linear)
     loader.load(model, layers, joined)
     return model.eval()
 

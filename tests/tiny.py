@@ -11,7 +11,6 @@ from snugtune.data.packing import share_of
 from snugtune.models.assemble import assemble
 from snugtune.models.source import ModelSource
 from snugtune.models.targets import resolve_targets
-from snugtune.models.weights.checkpoint import Checkpoint
 from snugtune.ops.device import Device
 from snugtune.spec.job import Job
 from snugtune.spec.setup import Setup
@@ -124,6 +123,37 @@ CONFIGS = {
 }
 # Bloom's attention is its own, so its examples are padded.
 FAST_FAMILIES = [name for name in CONFIGS if name != "bloom"]
+_MIXTURE = {**_LLAMA, "head_dim": 16, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.1}
+# Experts that are published one by one, ones with biases in turned stacks, and ones with no gate in some layers.
+MIXTURES = {
+    "qwen3-moe": ("qwen3_moe", {**_MIXTURE, "num_experts": 6, "moe_intermediate_size": 64}),
+    "gpt-oss": ("gpt_oss", {**_MIXTURE, "num_local_experts": 6, "sliding_window": 7}),
+    "nemotron": (
+        "nemotron_h",
+        {
+            **_MIXTURE,
+            "layers_block_type": ["moe", "attention", "moe"],
+            "n_routed_experts": 6,
+            "moe_intermediate_size": 24,
+            "moe_shared_expert_intermediate_size": 16,
+        },
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        {
+            **_LLAMA,
+            "enable_moe_block": True,
+            "num_experts": 6,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 16,
+            "head_dim": 16,
+            "global_head_dim": 16,
+            "hidden_size_per_layer_input": 0,
+            "sliding_window": 7,
+        },
+    ),
+}
+CONFIGS |= MIXTURES
 PADDED = {"path": "padded", "attention": "eager"}
 
 
@@ -153,6 +183,8 @@ def save_tiny_model(name, folder, **changes):
         for parameter in model.parameters():
             if parameter.dim() == 1:
                 parameter.add_(torch.randn_like(parameter) * 0.2)
+        for parameter in (each for name, each in model.named_parameters() if name.endswith("_proj_bias")):
+            parameter.normal_(std=0.2)
         # A fresh delta rule forgets at once, which would hide a state that leaks.
         for parameter in (each for name, each in model.named_parameters() if name.endswith("A_log")):
             parameter.sub_(4)
@@ -182,7 +214,16 @@ def micro_batches(corpus, setup):
 
 def open_job(folder, **settings):
     job = Job(
-        **{"model": folder, "rank": 4, "alpha": 8, "dropout": 0, "lr": 1e-3, "batch_size": 8, **settings}
+        **{
+            "model": folder,
+            "rank": 4,
+            "expert_rank": 2,
+            "alpha": 8,
+            "dropout": 0,
+            "lr": 1e-3,
+            "batch_size": 8,
+            **settings,
+        }
     )
     source = ModelSource.open(job)
     return job.model_copy(update={"targets": resolve_targets(source.skeleton(), job.targets)}), source
@@ -191,7 +232,9 @@ def open_job(folder, **settings):
 def make_step(folder, setup=None, device="cpu", new_token_ids=(), **settings):
     """With LoRA's B made random, since at zero it would hide every gradient of A."""
     job, source = open_job(folder, **settings)
-    network = assemble(source, job, setup or Setup(), Device.named(device), Checkpoint(folder), new_token_ids)
+    network = assemble(
+        source, job, setup or Setup(), Device.named(device), source.checkpoint(), new_token_ids
+    )
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
         for _, (_, up) in sorted(network.adapters().items()):

@@ -43,6 +43,10 @@ CASES |= {
 }
 CASES |= {f"{engine}-stock": (engine, "llama3", "lora", STOCK) for engine in ("ddp", "fsdp", "zero3")}
 CASES |= {
+    "zero3-experts-lora": ("zero3", "gpt-oss", "lora", {}),
+    "fsdp-experts-nf4": ("fsdp", "qwen3-moe", "lora", {"quantize": "nf4", "experts": "grouped"}),
+    "fsdp-experts": ("fsdp", "gpt-oss", "full", {}),
+    "ddp-experts": ("ddp", "qwen3-moe", "lora", {}),
     "zero3-hybrid-full": ("zero3", "qwen3.5", "full", {}),
     "fsdp-bart-full": ("fsdp", "bart", "full", {}),
     "ddp-hybrid": ("ddp", "qwen3.5", "lora", {}),

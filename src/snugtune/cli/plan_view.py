@@ -64,7 +64,8 @@ def show_plan(console: Console, plan: Plan) -> None:
         f"{plan.tokens:,} tokens, at about {plan.tokens_per_second:,.0f} tokens/s"
     )
     ram, disk = format_size(plan.host_ram_bytes or 0), format_size(plan.disk_bytes or 0)
-    console.print(f"  Host    {ram} of RAM, {disk} of disk for the result")
+    spill = f" and {format_size(plan.spill_bytes)} for streaming" if plan.spill_bytes else ""
+    console.print(f"  Host    {ram} of RAM, {disk} of disk for the result{spill}")
 
 
 def setup_summary(plan: Plan) -> str:

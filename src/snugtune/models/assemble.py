@@ -140,7 +140,6 @@ def _stock_network(
     # PEFT would copy every stack in each forward pass, and bitsandbytes would leave them in 16 bits.
     stacks = swap_experts(model, runtime) if adapters or _quantizes_experts(model, loader) else {}
     loader.load(model, _movable(model, movable, quantized, stacks))
-    attach_adapters(model, adapters, stacks)
     # PEFT adapts only layers that it knows, so it gets the empty originals, and ours go back in after.
     for name, module in originals.items():
         if matches(name, job.targets or ()):
@@ -149,7 +148,13 @@ def _stock_network(
         set_attention(model, implementation)
     new_rows = _new_rows(model, job, device, loader, new_token_ids)
     if job.method == "lora" and (given := lora_settings(source.skeleton(), job))["target_modules"]:
-        settings = peft.LoraConfig(**given | {"target_parameters": None, "lora_dropout": job.lora_dropout})
+        linears_only = {
+            "target_parameters": None,
+            "rank_pattern": {},
+            "alpha_pattern": {},
+            "lora_dropout": job.lora_dropout,
+        }
+        settings = peft.LoraConfig(**given | linears_only)
         try:
             peft.inject_adapter_in_model(settings, model, low_cpu_mem_usage=True)
         except ValueError as error:
@@ -163,6 +168,8 @@ def _stock_network(
                 )
                 up.weight = nn.Parameter(device.empty(tuple(up.weight.shape), torch.float32).zero_())
                 module.base_layer = quantized.get(name, module.base_layer)
+    # After PEFT, which freezes all that is not its own.
+    attach_adapters(model, adapters, stacks)
     if setup.checkpointed_layers:
         enable = (
             getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable

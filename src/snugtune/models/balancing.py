@@ -7,21 +7,19 @@ import torch
 from torch import Tensor
 
 from snugtune.data.packing import Batch
-from snugtune.models.experts import active_experts, routers
-from snugtune.models.targets import linear_layers, matches
+from snugtune.models.experts import active_experts
+from snugtune.models.targets import trains_routers
 from snugtune.ops.device import Device
 from snugtune.spec.job import Job
 
 
 def balancing_weight(skeleton: Any, job: Job) -> float:
     """0 where the routers are frozen, or the model was not trained with such a loss."""
-    own = tuple(f"{name}." for name in routers(skeleton))
-    if not own or skeleton.config.is_encoder_decoder:
+    if skeleton.config.is_encoder_decoder or not trains_routers(skeleton, job):
         return 0.0
-    names = (*linear_layers(skeleton), *(f"{name}weight" for name in own))
-    is_targeted = any(f"{name}.".startswith(own) and matches(name, job.targets or ()) for name in names)
-    weight = vars(skeleton.config.get_text_config()).get("router_aux_loss_coef") or 0.0
-    return float(weight) if is_targeted or job.method != "lora" else 0.0
+    config = skeleton.config.get_text_config()
+    # A config keeps any key of its file, also one that its model never reads.
+    return float(config.router_aux_loss_coef or 0) if hasattr(type(config), "router_aux_loss_coef") else 0.0
 
 
 class Balancing:

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from snugtune.data.corpus import Corpus
 from snugtune.data.packing import Batch
+from snugtune.models.experts import routers
 from snugtune.models.network import Network
 from snugtune.models.stock import own_logits
 from snugtune.models.t5 import T5Backbone
@@ -18,12 +19,14 @@ _LENGTHS = (32, 13, 22)
 _TOLERANCES = {"fp32": 2e-3, "fp16": 0.1, "bf16": 0.5}
 # The same kernels on the same shapes round alike, so a leak shows in any dtype.
 _LEAK_TOLERANCE = 1e-3
+_ROUTED_SHARE = 0.75
 
 
 @torch.no_grad()
 def check_backbone(network: Network, corpus: Corpus) -> None:
     """Guards against weights, kernels or a library version under which the stand-in's proof does not hold."""
     batch, setup = _short_examples(corpus), network.runtime.setup
+    is_routed = bool(routers(network.model))
     network.eval()
     try:
         ours_T = network.token_losses(batch).cpu()
@@ -36,14 +39,21 @@ def check_backbone(network: Network, corpus: Corpus) -> None:
         first = next(batch.each_alone())
         beside_others_T = network.token_losses(_with_first_reversed(batch, first)).cpu()
         later = slice(first.trained_count, None)
-        _compare(beside_others_T[later], ours_T[later], _LEAK_TOLERANCE, "beside another example")
+        tolerance = _TOLERANCES[setup.dtype] if is_routed else _LEAK_TOLERANCE
+        _compare(beside_others_T[later], ours_T[later], tolerance, "beside another example", is_routed)
         theirs_T = torch.cat([_own_losses(network, each) for each in batch.each_alone()])
     finally:
         network.train()
     # T5's own forward computes in the dtype that it is stored in. In fp16 it overflows or clamps, and says nothing.
     dtypes = (setup.dtype, setup.storage) if isinstance(network.backbone, T5Backbone) else (setup.dtype,)
     if dtypes[1:] != ("fp16",):
-        _compare(theirs_T, ours_T, max(_TOLERANCES[each] for each in dtypes), "with the model's own code")
+        _compare(
+            theirs_T,
+            ours_T,
+            max(_TOLERANCES[each] for each in dtypes),
+            "with the model's own code",
+            is_routed,
+        )
 
 
 def _own_losses(network: Network, example: Batch) -> Tensor:
@@ -53,9 +63,10 @@ def _own_losses(network: Network, example: Batch) -> Tensor:
     return functional.cross_entropy(logits_TV.float(), device.put(example.labels), reduction="none").cpu()
 
 
-def _compare(theirs_T: Tensor, ours_T: Tensor, tolerance: float, how: str) -> None:
+def _compare(theirs_T: Tensor, ours_T: Tensor, tolerance: float, how: str, is_routed: bool) -> None:
     errors_T = (ours_T - theirs_T).abs() / theirs_T.clamp_min(1)
-    if not errors_T.max() <= tolerance:
+    # Rounding can send a token to another expert, and so change a few losses by any amount.
+    if not (errors_T.quantile(_ROUTED_SHARE) if is_routed else errors_T.max()) <= tolerance:
         worst = errors_T.argmax()
         raise SnugtuneError(
             f"The fast path gives one of this model's tokens a loss of {ours_T[worst]:.4f}, "

@@ -24,7 +24,7 @@ from snugtune.models.configs import (
     without_kernels,
 )
 from snugtune.models.depth import layer_kinds, period, set_depth
-from snugtune.models.experts import ExpertSizes, expert_sizes, routers
+from snugtune.models.experts import ExpertSizes, expert_sizes, has_own_experts, routers
 from snugtune.models.hub import DOWNLOAD_AGAIN
 from snugtune.models.targets import transformer_layers
 from snugtune.models.towers import remove_towers
@@ -193,6 +193,11 @@ class ModelSource:
     @cached_property
     def has_routers(self) -> bool:
         return bool(routers(self._outline))
+
+    @cached_property
+    def has_own_stacks(self) -> bool:
+        """Whether it has stacked experts that do not go through transformers' experts interface."""
+        return has_own_experts(self._outline) and any(each.dim() == 3 for each in self._outline.parameters())
 
     @cached_property
     def experts(self) -> ExpertSizes | None:

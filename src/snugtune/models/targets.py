@@ -1,10 +1,15 @@
 """Which linear layers, experts and routers a job adapts."""
 
+import copy
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
+from torch.nn import functional
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
@@ -33,13 +38,40 @@ class AdaptedParameter(NamedTuple):
 
 
 def linear_layers(model: Any) -> dict[str, Any]:
-    """By name, all but the head, and routers that only borrow the class."""
+    """By name, all but the head, and routers and others that only borrow the class."""
     head, own_code = model.get_output_embeddings(), router_weights(model)
     return {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module is not head and f"{name}.weight" not in own_code
+        if isinstance(module, nn.Linear | Conv1D)
+        and module is not head
+        and f"{name}.weight" not in own_code
+        and _tried(module) is not None
     }
+
+
+def is_plain_linear(module: Any) -> bool:
+    return bool(_tried(module))
+
+
+def _tried(module: Any) -> bool | None:
+    """A subclass may do more in its forward, so a small copy of it is tried. None if it does not even fit its shape."""
+    if type(module).forward in (nn.Linear.forward, Conv1D.forward):
+        return True
+    small, x = copy.copy(module), torch.arange(12.0).view(1, 3, 4).sin() * 100
+    weight = torch.arange(16.0).view(4, 4).cos()
+    bias = None if getattr(module, "bias", None) is None else torch.arange(4.0)
+    small._parameters = {"weight": weight, "bias": bias}
+    try:
+        result = small.forward(x)
+        return (
+            torch.allclose(result, functional.linear(x, weight, bias), atol=1e-3)
+            if result.shape == x.shape
+            else None
+        )
+    except Exception:
+        # One with parts of its own may fail only for their sizes.
+        return False if list(module.children()) else None
 
 
 def head_name(model: Any) -> str:
@@ -50,7 +82,8 @@ def head_name(model: Any) -> str:
 def quantizable_layers(model: Any) -> dict[str, Any]:
     """transformers never quantizes those that overflow fp16, such as T5's `wo`."""
     wide = tuple(model._keep_in_fp32_modules or ())
-    return {name: module for name, module in linear_layers(model).items() if not matches(name, wide)}
+    linears = linear_layers(model).items()
+    return {name: module for name, module in linears if is_plain_linear(module) and not matches(name, wide)}
 
 
 def transformer_layers(model: Any) -> dict[str, Any]:
@@ -94,6 +127,12 @@ def adapted_parameters(model: Any, targets: tuple[str, ...]) -> dict[str, Adapte
     return found
 
 
+def trains_routers(model: Any, job: Job) -> bool:
+    own = tuple(f"{name}." for name in routers(model))
+    names = (name for name in (*linear_layers(model), *router_weights(model)) if f"{name}.".startswith(own))
+    return any(job.method != "lora" or matches(name, job.targets or ()) for name in names)
+
+
 def resolve_targets(
     model: Any, targets: tuple[str, ...] | None, adapts_experts: bool = True
 ) -> tuple[str, ...]:
@@ -103,7 +142,7 @@ def resolve_targets(
     )
     routing = [name for name in names if f"{name}.".startswith(in_routers)]
     usual = _every_target(
-        model, [name for name in names if not _is_in_scan(model, name) and name not in routing]
+        model, [name for name in names if name not in routing and _can_be_reloaded(model, name)]
     )
     groups = {
         "all-linear": usual + endings(stacks),
@@ -147,6 +186,14 @@ def _every_target(model: Any, names: list[str]) -> tuple[str, ...]:
     # PEFT must not find a target's name on any other module.
     others = _short_names(dict(model.named_modules()).keys() - set(names))
     return _short_names(names) if set(others).isdisjoint(_short_names(names)) else tuple(names)
+
+
+def _can_be_reloaded(model: Any, name: str) -> bool:
+    """PEFT renames an adapter's keys by the rules for the model's, and one for `weight_proj` may spoil them."""
+    if "weight" not in name:
+        return not _is_in_scan(model, name)
+    rules = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
+    return not rename_source_key(f"{name}.lora_A.weight", rules, [])[0].endswith(".weight.lora_A.weight")
 
 
 def _is_in_scan(model: Any, name: str) -> bool:

@@ -83,13 +83,12 @@ class Nf4:
     def decode(self, parts: list[Tensor], shape: Shape, dtype: torch.dtype) -> Tensor:
         if len(shape) == 3:
             return self._decode_several(parts, shape, dtype)
-        operations = torch.ops.bitsandbytes
         packed, scales, *outer = parts
         if outer:
-            scales = operations.dequantize_blockwise.default(
+            scales = torch.ops.bitsandbytes.dequantize_blockwise.default(
                 scales, outer[0], outer[1], _NF4_SCALES_BLOCK, torch.float32
             ).add_(outer[2])
-        return operations.dequantize_4bit.default(packed, scales, _NF4_BLOCK, self.codes, shape, dtype)
+        return self._dequantized(packed, scales, shape, dtype)
 
     def _decode_several(self, parts: list[Tensor], shape: Shape, dtype: torch.dtype) -> Tensor:
         """As one tall matrix, where no block of numbers lies across two of them."""
@@ -97,19 +96,22 @@ class Nf4:
             return torch.stack(
                 [self.decode(list(each), shape[1:], dtype) for each in zip(*parts, strict=True)]
             )
-        operations = torch.ops.bitsandbytes
         packed, scales, *outer = parts
         if outer:
             count = scales.shape[1]
             whole = functional.pad(scales, (0, -count % _NF4_SCALES_BLOCK))
-            widened = operations.dequantize_blockwise.default(
+            widened = torch.ops.bitsandbytes.dequantize_blockwise.default(
                 whole.flatten(), outer[0].flatten(), outer[1][0], _NF4_SCALES_BLOCK, torch.float32
             )
             scales = widened.view(whole.shape)[:, :count] + outer[2]
-        tall = shape[0] * shape[1], shape[2]
-        return operations.dequantize_4bit.default(
-            packed.view(-1, 1), scales.flatten(), _NF4_BLOCK, self.codes, tall, dtype
-        ).view(shape)
+        return self._dequantized(packed.view(-1, 1), scales.flatten(), shape, dtype)
+
+    def _dequantized(self, packed: Tensor, scales: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
+        # bitsandbytes' AVX-512 kernel takes the wrong scales unless every row begins a block.
+        count = math.prod(shape)
+        rows = (1, count) if count % _NF4_BLOCK else (count // _NF4_BLOCK, _NF4_BLOCK)
+        dequantize = torch.ops.bitsandbytes.dequantize_4bit.default
+        return dequantize(packed, scales, _NF4_BLOCK, self.codes, rows, dtype).view(shape)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from snugtune.machine.libraries import why_no_fla
+from snugtune.planner.advice import mixtures
 from snugtune.planner.advice.pinned import advice
 from snugtune.planner.cost.estimate import Estimate
 from snugtune.planner.problem import Problem
@@ -24,6 +25,13 @@ _WHY_ENGINE = {
     "fsdp": "since a whole copy on each device does not fit, or leaves too little room",
     "deepspeed": "since AdamW's state does not fit on the devices",
 }
+_EXPERTS_KERNELS = {
+    "loop": (
+        "Experts are multiplied one at a time",
+        "since that needs no padding and no copy of their weights",
+    ),
+    "grouped": ("Experts are multiplied in groups", "so that the host never waits for the routing"),
+}
 _KERNEL_NAMES = {
     "cpu": "the CPU's fused kernel",
     "flash": "flash attention",
@@ -35,6 +43,7 @@ _KERNEL_NAMES = {
 
 
 def reasons(chosen: Estimate, search: Search) -> Iterator[str]:
+    yield from mixtures.what_trains(search.problem)
     for field, choice, reason in _choices(chosen, search):
         yield f"{choice}, {'as pinned' if field in search.problem.pins else reason}."
     if svd_seconds := chosen.figures["seconds:svd"]:
@@ -72,6 +81,11 @@ def _choices(chosen: Estimate, search: Search) -> Iterator[tuple[str, str, str]]
             f"since {why}",
         )
 
+    if problem.source.experts and setup.path != "stock":
+        yield "experts", *_EXPERTS_KERNELS[setup.experts]
+    if setup.quantize == problem.source.saved_quantization != "none":
+        yield "quantize", f"The weights stay in {setup.quantize}", "as they were published"
+
     if setup.shared_prefix:
         choice = f"The first {setup.shared_prefix:,} tokens are computed once in a micro-batch"
         yield "shared_prefix", choice, "since every example begins with them"
@@ -103,8 +117,9 @@ def _choices(chosen: Estimate, search: Search) -> Iterator[tuple[str, str, str]]
     if setup.offload_checkpoints:
         yield "offload_checkpoints", "Checkpointed layers' inputs wait in host RAM", "to fit"
     if setup.streamed_layers:
-        place = "host RAM" if setup.stream_from == "ram" else "the model's files"
-        choice = f"{setup.streamed_layers} of {layers} layers are streamed from {place}"
+        place = "a quantized copy on disk" if chosen.spill_bytes else "the model's files"
+        what = f"{'The experts of ' * setup.stream_experts_only}{setup.streamed_layers} of {layers} layers"
+        choice = f"{what} are streamed from {'host RAM' if setup.stream_from == 'ram' else place}"
         yield "streamed_layers", choice, "since the weights do not fit"
     if setup.allocator == "lean":
         yield "allocator", "Freed memory goes back to the system near the peak", "which is slower but fits"
@@ -198,6 +213,7 @@ def findings(setup: Setup, problem: Problem) -> Iterator[Finding]:
     job, hardware = problem.job, problem.hardware
     yield from hardware.findings
     yield from advice(setup, problem)
+    yield from mixtures.findings(problem)
     if setup.path == problem.traits.path == "stock":
         message = f"This model trains on the stock path, with padding and full logits: {problem.traits.why_not_fast}."
         yield Finding(code="stock-path", severity="note", message=message)
@@ -206,7 +222,7 @@ def findings(setup: Setup, problem: Problem) -> Iterator[Finding]:
         message = f"This model's examples go {how}, and are not packed: {problem.traits.why_not_fast}."
         yield Finding(code="padded-path", severity="note", message=message)
     if (
-        setup.quantize != problem.source.saved_quantization
+        setup.quantize not in ("none", problem.source.saved_quantization)
         and job.quantize == "auto"
         and "quantize" not in problem.pins
     ):
@@ -244,7 +260,8 @@ def findings(setup: Setup, problem: Problem) -> Iterator[Finding]:
 def instead_of_streaming(chosen: Estimate, search: Search) -> Iterator[Finding]:
     """Streaming keeps the weights exact at a price in RAM and time, which its user may not want to pay."""
     setup, problem = chosen.setup, search.problem
-    is_open = setup.quantize == "none" and not problem.asked_for.keys() & {"quantize", "streamed_layers"}
+    is_exact = setup.quantize in ("none", problem.source.saved_quantization)
+    is_open = is_exact and not problem.asked_for.keys() & {"quantize", "streamed_layers"}
     if not (chosen.fits and setup.streamed_layers and is_open and (nf4 := search.in_nf4(setup))):
         return
     if nf4.setup.streamed_layers < setup.streamed_layers:

@@ -165,6 +165,7 @@ def _plan(chosen: Estimate, search: Search) -> Plan:
         "peak_bytes": chosen.peak_bytes,
         "host_ram_bytes": chosen.host_ram_bytes,
         "disk_bytes": chosen.disk_bytes,
+        "spill_bytes": chosen.spill_bytes,
         "seconds": seconds,
         "seconds_range": (seconds / spread, seconds * spread),
         "tokens_per_second": problem.workload.tokens / seconds,

@@ -47,6 +47,8 @@ class Plan(Spec):
     peak_bytes: int | None = None
     host_ram_bytes: int | None = None
     disk_bytes: int | None = None
+    # In the cache folder while the run lasts, for quantized layers that are streamed from disk.
+    spill_bytes: int = 0
     seconds: float | None = None
     seconds_range: tuple[float, float] | None = None
     tokens_per_second: float | None = None

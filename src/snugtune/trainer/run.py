@@ -13,6 +13,7 @@ from snugtune.models.weights.identity import identify
 from snugtune.ops.device import Device
 from snugtune.planner.planning import plan_leaner, plan_wider
 from snugtune.planner.problem import Problem
+from snugtune.spec.cache import cache_folder
 from snugtune.spec.disk import require_disk
 from snugtune.spec.errors import OverflowedError
 from snugtune.spec.findings import Finding
@@ -85,6 +86,9 @@ def _attempt(order: Order, problem: Problem, data: Prepared, emit: Emit) -> RunS
 def fetch_base(problem: Problem, plan: Plan, out: Path, emit: Emit) -> BaseIdentity:
     """Downloads the weights, once there is room for them and for the result, and identifies them."""
     require_disk(out, plan.disk_bytes or 0, "The result", "Free some space, or give another --out.")
+    if plan.spill_bytes:
+        fix = "Free some space, or set SNUGTUNE_CACHE to a larger disk."
+        require_disk(cache_folder("spill"), plan.spill_bytes, "Streaming the quantized layers", fix)
     if not problem.source.is_downloaded:
         size = problem.source.parameter_count * DTYPE_BYTES[problem.source.saved_dtype]
         size //= 1 if problem.source.saved_quantization == "none" else 2

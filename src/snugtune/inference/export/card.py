@@ -53,6 +53,7 @@ def model_card(saved: Saved, export: Export) -> str:
     } | job.model_dump(include=set(_SETTINGS), exclude_unset=True)
     settings |= {
         "base model's commit": saved.source.commit if saved.adapter else job.revision,
+        "rank of each expert": job.expert_rank,
         "targets": job.targets and ", ".join(job.targets),
         "steps": saved.summary.get("steps"),
         "quantization in training": usage.quantize,

@@ -21,12 +21,12 @@ from snugtune.models.probe.examples import Examples
 from snugtune.models.probe.finding import apparent_traits
 from snugtune.models.probe.head import head_formula
 from snugtune.models.probe.proofs import agree
-from snugtune.models.probe.stand_in import is_plain_linear, stand_in
+from snugtune.models.probe.stand_in import stand_in
 from snugtune.models.probe.thin_experts import unread_experts
 from snugtune.models.runtime import Runtime
 from snugtune.models.source import ModelSource
 from snugtune.models.t5 import T5_TYPES, t5_traits
-from snugtune.models.targets import linear_layers, matches, transformer_layers
+from snugtune.models.targets import is_plain_linear, linear_layers, matches, transformer_layers
 from snugtune.models.traits import Traits
 from snugtune.ops.device import Device
 from snugtune.ops.dropout import MaskPool

@@ -4,13 +4,11 @@ A linear layer treats each token alone whatever its weight, so a thin random pro
 All the rest is the model's own code.
 """
 
-import copy
 import random
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from snugtune.models.probe.thin_experts import thin_out_experts
@@ -64,19 +62,6 @@ def stand_in(source: ModelSource) -> Any:
             model.set_submodule(name, thin[module])
     thin_out_experts(model)
     return model.eval()
-
-
-def is_plain_linear(module: Any) -> bool:
-    """A subclass may do more in its forward, so a small copy of it is tried."""
-    if type(module).forward in (nn.Linear.forward, Conv1D.forward):
-        return True
-    small, x = copy.copy(module), torch.randn(1, 3, 4) * 100
-    weight, bias = torch.randn(4, 4), None if getattr(module, "bias", None) is None else torch.randn(4)
-    small._parameters = {"weight": weight, "bias": bias}
-    try:
-        return torch.allclose(small.forward(x), functional.linear(x, weight, bias), atol=1e-3)
-    except Exception:
-        return False
 
 
 def _values(like: Tensor, noise: Tensor, is_table: bool) -> Tensor:

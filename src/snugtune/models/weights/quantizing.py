@@ -121,7 +121,7 @@ def _is_skipped(layer: str, pattern: Any) -> bool:
 
 def _format_in_files(stored: Stored, is_stack: bool) -> Format | None:
     if not is_stack:
-        return stored.packed and stored.packed.format
+        return stored.packed.format if stored.packed else None
     if not stored.is_by_expert:
         return None
     every = [each.packed for expert in range(stored.shape[0]) for each in stored.matrices(expert)]

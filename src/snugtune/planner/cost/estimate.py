@@ -48,6 +48,7 @@ class Estimate:
     modelled: dict[str, int]
     host_ram_bytes: int
     disk_bytes: int
+    spill_bytes: int
     seconds: float
     # Bytes over the device's budget or the host's, whichever is more. It fits unless this is above zero.
     excess: int
@@ -180,6 +181,7 @@ def estimate(figures: Figures, setup: Setup, problem: Problem, interpreter_bytes
         modelled={name: size for name, size in modelled.items() if size},
         host_ram_bytes=host_ram,
         disk_bytes=round(figures["saved numbers"] * saved_bytes) + 32 * MIB,
+        spill_bytes=round(figures["pinned weight bytes"]) * is_spilled(setup, problem),
         seconds=elapsed + seconds["update"] + seconds["svd"],
         excess=max(peak_bytes - hardware.memory_bytes, host_ram - (hardware.ram_bytes or 2**62)),
     )

@@ -36,7 +36,7 @@ _MOVES = """
     native_layer_norm native_layer_norm_backward nll_loss_backward masked_fill where lerp _softmax_backward_data
     std var cummax topk sort searchsorted scatter roll
     threshold_backward floor_divide rand lift_fresh_copy native_rms_norm _fused_rms_norm_backward
-    eye softplus_backward histc
+    eye softplus_backward histc logsumexp
 """.split()
 # These touch only the part of their first argument that the indices name.
 _INDEXED = (
@@ -46,6 +46,7 @@ _INDEXED = (
 _COMPILED_LAUNCHES = 8
 _BY_ELEMENT = {
     **dict.fromkeys(("exp", "silu", "silu_backward", "sigmoid", "log", "cos", "sin", "pow", "polar"), "exp"),
+    **dict.fromkeys(("log_sigmoid_forward", "log_sigmoid_backward"), "exp"),
     **dict.fromkeys(("_softmax", "_safe_softmax", "_log_softmax", "_log_softmax_backward_data"), "exp"),
     **dict.fromkeys(("gelu", "gelu_backward", "tanh"), "tanh"),
     **dict.fromkeys(("random", "bernoulli", "native_dropout", "uniform"), "random"),
