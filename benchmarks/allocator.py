@@ -29,7 +29,7 @@ JOBS = {
     "sql": Job("flan-t5-large", "A100-40GB", _SQL, 64),
     "ul2": Job("flan-ul2", "V100", _ALPACA, 8),
     "ul2-t4": Job("flan-ul2", "T4", _ALPACA, 8),
-    "8k": Job("Llama-2-7b-hf", "P40", (8192, 8192), 2, {"rank": 64, "max_length": 8192}),
+    "8k": Job("Llama-2-7b-hf", "P40", (8192, 8192), 2, {"rank": 64}),
     "laptop": Job("stablelm-2-1_6b", "RTX4060-Laptop", (200, 1024), 4, {"rank": 256}),
     "laptop-galore": Job("stablelm-2-1_6b", "RTX4060-Laptop", (200, 1024), 4, {"method": "galore"}),
     "11b": Job("t5-11b", "A100-40GB", _SENTENCES, 16, {"method": "full", "freeze_embeddings": True}),
@@ -41,7 +41,7 @@ JOBS = {
     "8-bit-adamw": Job("Llama-3.2-1B", "T4", (100, 1024), 8, {"method": "full", "optimizer": "adamw8bit"}),
     "capped-scores": Job("gemma-2-2b", "RTX3060", (100, 2048), 8),
     "compiled": Job("Llama-3.2-3B", "RTX3060", (100, 1024), 8, {"set": {"compile": True}}),
-    "32k": Job("Qwen2.5-7B", "H100", (16384, 32768), 2, {"max_length": 32768}),
+    "32k": Job("Qwen2.5-7B", "H100", (16384, 32768), 2),
     "bf16-adapters": Job(
         "Llama-3.2-1B", "RTX3060", (100, 1024), 4, {"rank": 256, "set": {"adapter_storage": "bf16"}}
     ),
@@ -70,7 +70,11 @@ def run(job: Job, models: Path, scratch: Path, is_tight: bool) -> dict[str, Any]
     make_rows = hollow.pairs if isinstance(job.lengths[0], tuple) else hollow.documents
     data = scratch / "data.jsonl"
     data.write_text("".join(json.dumps(row) + "\n" for row in make_rows(count, *job.lengths)))
-    options = json.dumps({"batch_size": job.batch_size, "epochs": 1, "tight": is_tight, **job.options})
+    # Documents are otherwise cut into shorter windows.
+    limit = {"max_length": job.lengths[1]} if make_rows is hollow.documents and job.lengths[1] > 1024 else {}
+    options = json.dumps(
+        {**limit, "batch_size": job.batch_size, "epochs": 1, "tight": is_tight, **job.options}
+    )
     counter = "python", Path(__file__).with_name("counted_steps.py"), model, data, scratch / "run", options
     return python_json(EMULATE, "--gpu", job.gpu, "--shapes", "--", *counter)
 

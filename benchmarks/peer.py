@@ -65,7 +65,8 @@ def main() -> None:
     model = kind.from_pretrained(task["model"], **loading)
     tokenizer = transformers.AutoTokenizer.from_pretrained(task["model"])
     task_type = "SEQ_2_SEQ_LM" if is_seq2seq else "CAUSAL_LM"
-    lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type=task_type)
+    targets = task.get("lora", {"target_modules": "all-linear"})
+    lora = peft.LoraConfig(r=16, lora_alpha=32, task_type=task_type, **targets)
     settings = {
         "output_dir": task["out"],
         "per_device_train_batch_size": task["micro_batch"],

@@ -11,6 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from census import in_nf4
 from tiny import auto_class, make_step, open_job
 
 import snugtune
@@ -121,7 +122,6 @@ def test_a_tied_head_with_a_trained_row_is_untied_and_the_embedding_keeps_its_ow
 
 
 def test_an_nf4_run_is_merged_into_the_weights_that_training_saw(trained, tiny_model, tmp_path):
-    import bitsandbytes.functional as bnb
 
     run, name = trained("gpt2", quantize="nf4").out, "transformer.h.1.mlp.c_fc"
     snugtune.export(run, tmp_path)
@@ -133,11 +133,7 @@ def test_an_nf4_run_is_merged_into_the_weights_that_training_saw(trained, tiny_m
             tmp_path / "model.safetensors",
         ),
     )
-    seen = bnb.dequantize_4bit(
-        *bnb.quantize_4bit(
-            base[f"{name}.weight"].t().contiguous(), blocksize=64, quant_type="nf4", compress_statistics=True
-        )
-    )
+    seen = in_nf4(base[f"{name}.weight"].t())
     change = (
         2
         * adapter[f"base_model.model.{name}.lora_B.weight"]

@@ -141,9 +141,12 @@ def resolve_targets(
         list(find(model)) if adapts_experts else [] for find in (expert_stacks, router_weights)
     )
     routing = [name for name in names if f"{name}.".startswith(in_routers)]
-    usual = _every_target(
-        model, [name for name in names if name not in routing and _can_be_reloaded(model, name)]
-    )
+    spared = {
+        *routing,
+        *_misread_by_peft(model, names),
+        *(name for name in names if _is_in_scan(model, name)),
+    }
+    usual = _every_target(model, [name for name in names if name not in spared])
     groups = {
         "all-linear": usual + endings(stacks),
         "experts": endings(stacks),
@@ -188,12 +191,11 @@ def _every_target(model: Any, names: list[str]) -> tuple[str, ...]:
     return _short_names(names) if set(others).isdisjoint(_short_names(names)) else tuple(names)
 
 
-def _can_be_reloaded(model: Any, name: str) -> bool:
-    """PEFT renames an adapter's keys by the rules for the model's, and one for `weight_proj` may spoil them."""
-    if "weight" not in name:
-        return not _is_in_scan(model, name)
+def _misread_by_peft(model: Any, names: list[str]) -> set[str]:
+    """It renames an adapter's keys by the rules for the model's files, and a few of those spoil a right name."""
     rules = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
-    return not rename_source_key(f"{name}.lora_A.weight", rules, [])[0].endswith(".weight.lora_A.weight")
+    keys = {name: f"base_model.model.{name}.lora_A.weight" for name in names}
+    return {name for name, key in keys.items() if not key.endswith(rename_source_key(key, rules, [])[0])}
 
 
 def _is_in_scan(model: Any, name: str) -> bool:

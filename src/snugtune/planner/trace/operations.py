@@ -49,7 +49,9 @@ _BY_ELEMENT = {
     **dict.fromkeys(("log_sigmoid_forward", "log_sigmoid_backward"), "exp"),
     **dict.fromkeys(("_softmax", "_safe_softmax", "_log_softmax", "_log_softmax_backward_data"), "exp"),
     **dict.fromkeys(("gelu", "gelu_backward", "tanh"), "tanh"),
-    **dict.fromkeys(("random", "bernoulli", "native_dropout", "uniform"), "random"),
+    **dict.fromkeys(
+        ("random", "bernoulli", "native_dropout", "uniform", "exponential", "rand_like"), "random"
+    ),
     **dict.fromkeys(("dequantize_4bit", "dequantize_blockwise"), "dequantize"),
 }
 

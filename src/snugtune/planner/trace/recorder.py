@@ -83,6 +83,9 @@ class Recorder(TorchDispatchMode):
         if self._is_card and func is torch.ops.aten.bernoulli_.float:
             # torch's dropout keeps a mask of whole numbers for the tensors that are traced, and of bytes on a card.
             self.sizes[self._live[id(result.untyped_storage())][0]] = result.numel()
+        if self._is_card and func is torch.ops.aten._softmax_backward_data.default:
+            # A card's kernel first multiplies the gradient by the result.
+            self.events.append(~self._allocate(result.nbytes, label))
         if known.scratch:
             self.events.append(~self._allocate(known.scratch, label))
         return result
