@@ -5,7 +5,7 @@ import pytest
 
 MOST_USED = """
     llama qwen2 qwen3 qwen3_5 mistral ministral3 gemma2 gemma3 gemma4 phi3 phi gpt2 gpt_neox olmo3 granite smollm3
-    lfm2 falcon_h1 bart m2m_100
+    lfm2 falcon_h1 bart m2m_100 qwen3_5_moe gpt_oss deepseek_v3
 """.split()
 
 

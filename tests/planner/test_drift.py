@@ -6,12 +6,14 @@ from tiny import FAST_FAMILIES, PADDED, make_corpus, make_step, open_job, slow
 from snugtune.data.schedule import Schedule
 from snugtune.ops import fusing
 from snugtune.ops.attention import kernels, pattern
+from snugtune.ops.experts import routing
 from snugtune.planner.trace.tracing import record, trace
 from snugtune.planner.workload import Workload
 from snugtune.spec.setup import Setup
 
 SHAPES = [(40, 14), (13, 57), (5, 1), (64, 22), (39, 14), (70, 31)]
 BF16 = {"dtype": "bf16", "storage": "bf16"}
+EXPERTS_STREAMED = {"streamed_layers": 2, "stream_experts_only": True}
 # For each: the setup, and the job's settings.
 CASES = {
     "plain": ({}, {}),
@@ -73,6 +75,29 @@ def assert_no_drift(folder, setup, settings, new_token_ids=()):
     assert traced.peaks["update"] == pytest.approx(real.peaks["update"], rel=0.01)
     assert sum(traced.parts.values()) == traced.peak_bytes
     assert not unpriced(traced)
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {**BF16, "quantize": "nf4", "checkpointed_layers": 9, **EXPERTS_STREAMED}]
+)
+@pytest.mark.parametrize("family", ["gpt-oss", slow("nemotron")])
+def test_grouped_experts_take_the_same_memory_whatever_the_routing(tiny_model, monkeypatch, family, changes):
+    monkeypatch.setattr(routing, "_GROUP_NUMBERS", 10_000)
+    assert_no_drift(tiny_model(family), Setup(experts="grouped", **changes), {})
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_the_loop_over_experts_is_priced_for_the_worst_routing(tiny_model, method):
+    folder, setup = tiny_model("gpt-oss"), Setup(checkpointed_layers=9, loss_chunk=8, attention="math")
+    job, source = open_job(folder, method=method)
+    sample = sample_for(source, setup)
+    traced, step = trace(source, job, setup, sample), make_step(folder, setup, method=method)
+    assert not unpriced(traced)
+    assert record(step, sample).peak_bytes <= traced.peak_bytes
+    for name, bias in step.network.model.named_parameters():
+        if name.endswith("router.bias"):
+            bias.data[:2] += 1000
+    assert record(step, sample).peak_bytes == pytest.approx(traced.peak_bytes, rel=0.01)
 
 
 @pytest.mark.parametrize(("family", "case"), PAIRS)

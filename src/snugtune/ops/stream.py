@@ -17,6 +17,8 @@ from snugtune.spec.units import format_size
 
 _ALIGNMENT = 512
 _MOST_PIECES, _LEAST_PIECE = 4, 2**16
+# What so many pieces take at most, for each byte in them.
+PINNED_EXCESS = 1.07
 
 # Starts filling a buffer on the device with the numbered layer.
 Loader = Callable[[int, Tensor], Wait]

@@ -65,6 +65,13 @@ class Footprint:
         model = network.model
         skeleton = source.skeleton()
         self.numbers = sum(each.numel() for each in skeleton.parameters())
+        idle = (
+            source.experts.numbers * (1 - source.experts.active / source.experts.each_layer)
+            if source.experts
+            else 0
+        )
+        # Those that one token passes through.
+        self.active_numbers = self.numbers - round(idle)
         self.largest_numbers = max(
             (each.weight.numel() for each in linear_layers(skeleton).values()), default=0
         )

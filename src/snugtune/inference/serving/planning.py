@@ -16,6 +16,7 @@ from snugtune.inference.serving.placing import Placement
 from snugtune.machine import heap, host
 from snugtune.machine.allocator import CUDA_CONTEXT, MIB
 from snugtune.models.source import ModelSource
+from snugtune.ops.stream import PINNED_EXCESS
 from snugtune.planner.cost import estimate
 from snugtune.planner.problem import Problem
 from snugtune.planner.search.variants import matmul_rate, usable_dtypes, variants
@@ -178,8 +179,11 @@ def _placed(
     )
 
     streamed = sum(layer.streamed for layer in needs.layers[: placement.streamed])
-    # Pinned memory is rounded up to a power of two.
-    has_ram = 2 * streamed + staging + estimate.CUDA_PROCESS_BYTES <= (first.ram_bytes or math.inf)
+    # A layer passes through a buffer of its own size on its way into pinned memory.
+    largest = max((layer.streamed for layer in needs.layers), default=0)
+    has_ram = PINNED_EXCESS * streamed + largest + staging + estimate.CUDA_PROCESS_BYTES <= (
+        first.ram_bytes or math.inf
+    )
     stream_from = (
         deployment.pins.get("stream_from", "ram" if has_ram else "disk") if first.kind == "cuda" else "disk"
     )
@@ -191,7 +195,10 @@ def _placed(
         deployment.devices,
         tuple(load and load + overhead for load in loads),
         _pass_seconds(setup, footprint, streamed, problem),
-        2 * footprint.numbers / (2 if problem.source.is_seq2seq else 1) / matmul_rate(setup.dtype, problem),
+        2
+        * footprint.active_numbers
+        / (2 if problem.source.is_seq2seq else 1)
+        / matmul_rate(setup.dtype, problem),
     )
 
 
