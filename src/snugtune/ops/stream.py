@@ -47,9 +47,8 @@ class BufferLayout:
 class LayerStream:
     """Two buffers take turns: one holds the layer at work, while the next layer arrives in the other."""
 
-    def __init__(self, device: Device, sizes: list[int], load: Loader, buffers: int) -> None:
-        self._sizes, self._load = sizes, load
-        self.buffers = [device.empty((max(sizes),), torch.uint8) for _ in range(buffers)]
+    def __init__(self, buffers: list[Tensor], sizes: list[int], load: Loader) -> None:
+        self.buffers, self._sizes, self._load = buffers, sizes, load
         self._holding: list[int | None] = [None, None]
         self._arriving: list[Wait | None] = [None, None]
         self._current = -1
@@ -78,17 +77,13 @@ class LayerStream:
             wait()
 
 
-def on_host(device: Device, size: int, fill: Callable[[Tensor], None]) -> list[Tensor]:
-    """A layer's bytes, end to end in a few pieces, since pinned memory is rounded up to a power of two."""
+def on_host(device: Device, layer: Tensor) -> list[Tensor]:
+    """A copy of its bytes, end to end in a few pieces, since pinned memory is rounded up to a power of two."""
     sizes: list[int] = []
-    while (rest := size - sum(sizes)) > _LEAST_PIECE and len(sizes) < _MOST_PIECES - 1:
+    while (rest := len(layer) - sum(sizes)) > _LEAST_PIECE and len(sizes) < _MOST_PIECES - 1:
         sizes.append(2 ** (rest.bit_length() - 1))
-    pieces = [device.host_empty((each,), torch.uint8) for each in (*sizes, rest) if each]
-    if not device.is_traced:
-        fill(whole := torch.empty(size, dtype=torch.uint8))
-        for piece, values in zip(pieces, whole.split(list(map(len, pieces))), strict=True):
-            piece.copy_(values)
-    return pieces
+    pieces = layer.split([each for each in (*sizes, rest) if each])
+    return [device.host_empty((len(each),), torch.uint8).copy_(each) for each in pieces]
 
 
 def from_ram(device: Device, layers: list[list[Tensor]]) -> Loader:

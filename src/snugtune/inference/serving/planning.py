@@ -179,9 +179,7 @@ def _placed(
     )
 
     streamed = sum(layer.streamed for layer in needs.layers[: placement.streamed])
-    # A layer passes through a buffer of its own size on its way into pinned memory.
-    largest = max((layer.streamed for layer in needs.layers), default=0)
-    has_ram = PINNED_EXCESS * streamed + largest + staging + estimate.CUDA_PROCESS_BYTES <= (
+    has_ram = PINNED_EXCESS * streamed + staging + estimate.CUDA_PROCESS_BYTES <= (
         first.ram_bytes or math.inf
     )
     stream_from = (

@@ -131,15 +131,22 @@ class Loader:
             for frozen, _, numbers in places[index]:
                 self._fill(frozen, layouts[index].views(buffer, numbers))
 
+        def park(index: int) -> list[Tensor]:
+            read(index, layer := buffers[0][: sizes[index]])
+            return on_host(device, layer)
+
+        buffers = [
+            device.empty((max(sizes),), torch.uint8) for _ in range(min(2, self._setup.streamed_layers))
+        ]
         if self._setup.stream_from == "ram" or device.is_traced:
             # A trace sees a read from disk as a transfer too, but holds no host memory for it.
-            host = [on_host(device, size, partial(read, index)) for index, size in enumerate(sizes)]
+            host = list(map(park, range(len(sizes))))
             self.on_host += [each for layer in host for each in layer if self._setup.stream_from == "ram"]
             load = from_ram(device, host)
         else:
             is_made_here = self._setup.quantize != "none" and not self.quantizer.is_published
             load = from_files(device, spilled(read, sizes) if is_made_here else read, max(sizes))
-        stream = LayerStream(device, sizes, load, min(2, self._setup.streamed_layers))
+        stream = LayerStream(buffers, sizes, load)
         self.on_device += stream.buffers
         for index, layer in enumerate(places):
             for frozen, holder, numbers in layer:

@@ -203,9 +203,9 @@ def loading_bytes(figures: Figures, setup: Setup, problem: Problem) -> int:
     passing = 2 * READ_PIECE_BYTES
     if setup.quantize != "none":
         passing = round(figures["largest weight numbers"] * (saved_bytes + 2)) + 32 * QUANTIZE_PIECE
-    buffer = round(figures.get("buffer bytes", 0)) if setup.streamed_layers else 0
-    if setup.stream_from == "ram":
-        return passing + buffer
+    if not setup.streamed_layers or setup.stream_from == "ram":
+        return passing
+    buffer = round(figures.get("buffer bytes", 0))
     # Two pinned buffers for a card, and the layer that is on its way into a copy on disk.
     return passing + (0 if problem.is_cpu else 2 * pinned_bytes(buffer)) + is_spilled(setup, problem) * buffer
 
