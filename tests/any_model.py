@@ -92,7 +92,7 @@ def names_in_files(folder):
 def peft_adapter(source, folder):
     """Gives the adapted published model, with the adapter that a job on all linear layers would save."""
     skeleton = source.skeleton()
-    job = Job(model=source.name, rank=2, alpha=4, targets=resolve_targets(skeleton, None))
+    job = Job(model=source.name, rank=2, expert_rank=1, alpha=4, targets=resolve_targets(skeleton, None))
     settings = lora_settings(skeleton, job) | {"task_type": None}
     torch.manual_seed(0)
     model = peft.get_peft_model(reference(source.name), peft.LoraConfig(**settings))

@@ -175,7 +175,7 @@ def test_nothing_that_the_files_lack_is_made_up(rewritten, kind, lost, named):
 
 
 @pytest.mark.parametrize("blocks", [(), (2, 4)])
-def test_fp8_weights_are_widened(rewritten, blocks, tmp_path):
+def test_fp8_weights_can_be_widened(rewritten, blocks, tmp_path):
     name, expected = "language_model.model.layers.0.mlp.up_proj.weight", []
 
     def narrow(tensors):
@@ -188,7 +188,7 @@ def test_fp8_weights_are_widened(rewritten, blocks, tmp_path):
 
     change_config(folder := rewritten("gemma3", narrow), quantization_config={"quant_method": "fp8"})
     source = open_source(folder)
-    assert source.saved_quantization == "none"
+    assert source.saved_quantization == "fp8"
     assert torch.equal(load(source).model.language_model.layers[0].mlp.up_proj.weight, expected[0])
     merged = load_file(merge(source, None, tmp_path / "merged") / "model.safetensors")
     assert torch.equal(merged[name], expected[0]) and f"{name}_scale_inv" not in merged
