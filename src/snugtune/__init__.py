@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from snugtune.api.evaluation import evaluate
     from snugtune.api.exporting import export
     from snugtune.api.generation import generate
-    from snugtune.api.planning import gpus, hardware, inspect_data, plan
+    from snugtune.api.planning import gpus, hardware, inspect_data
+    from snugtune.api.plans import plan
     from snugtune.api.training import train
     from snugtune.api.watching import report, watch
     from snugtune.spec.data_report import DataReport
@@ -65,7 +66,8 @@ _HOMES = {
     "api.evaluation": ("evaluate",),
     "api.exporting": ("export",),
     "api.generation": ("generate",),
-    "api.planning": ("gpus", "hardware", "inspect_data", "plan"),
+    "api.planning": ("gpus", "hardware", "inspect_data"),
+    "api.plans": ("plan",),
     "api.training": ("train",),
     "api.watching": ("report", "watch"),
     "spec.data_report": ("DataReport",),

@@ -23,17 +23,8 @@ from snugtune.spec.request import Request
 from snugtune.trainer.continuing import from_earlier_run, open_model
 
 
-def plan(
-    model: Name, data: Any = None, *, examples: int | None = None, longest: bool = False, **options: Any
-) -> Plan:
-    """What fits, how fast, and why, from the model's config alone. If nothing fits, `fits` is false.
-
-    With no data, there are `examples` examples, each as long as the length limits.
-    """
-    with quiet_libraries(), rows_as_files({"data": data, **options}) as (options, _):
-        request = Request.of(model, options)
-        if request.job.data is not None and examples is not None:
-            raise InputError("--examples stands in for data, and data was given.", "Leave one out.")
+def new_plan(request: Request, examples: int | None, longest: bool) -> Plan:
+    with quiet_libraries():
         job, source = open_model(request.job)
         prepared = prepare(job, source.facts) if job.data is not None else None
         plans = []

@@ -74,7 +74,7 @@ def assemble(
     build = _stock_network if setup.path == "stock" else _our_network
     network = build(source, runtime, loader, new_token_ids)
     keep_hidden_states(network.layers(), runtime)
-    if source.has_routers and (weight := balancing_weight(source.skeleton(), job)):
+    if source.has_routers and (weight := balancing_weight(source.outline, job)):
         network.balancing = Balancing(network.model, weight)
     for matrix in (matrix for pair in network.adapters().values() for matrix in pair):
         matrix.data = matrix.data.to(TORCH_DTYPES[setup.adapter_storage])
@@ -147,7 +147,7 @@ def _stock_network(
     if implementation := attention_implementation(setup.attention):
         set_attention(model, implementation)
     new_rows = _new_rows(model, job, device, loader, new_token_ids)
-    if job.method == "lora" and (given := lora_settings(source.skeleton(), job))["target_modules"]:
+    if job.method == "lora" and (given := lora_settings(source.outline, job))["target_modules"]:
         linears_only = {
             "target_parameters": None,
             "rank_pattern": {},

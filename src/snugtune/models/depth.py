@@ -36,6 +36,14 @@ def set_depth(config: Any, depth: int) -> None:
             }
 
 
+def shorten_towers(config: Any) -> None:
+    """They are built only to be removed, which takes longer than a few text layers do."""
+    for key in ("vision_config", "audio_config"):
+        tower = getattr(config, key, None) if key in config.sub_configs else None
+        if tower is not None and not _lists(tower)[0]:
+            vars(tower).update({name: 1 for name in ("depth", "num_hidden_layers") if vars(tower).get(name)})
+
+
 def layer_kinds(config: Any, model: Any) -> list[list[int]]:
     """For each stack, a number for each layer. Layers that are built and set alike have the same number."""
     built: dict[str, list[Hashable]] = {}

@@ -23,7 +23,7 @@ from snugtune.models.configs import (
     text_stacks,
     without_kernels,
 )
-from snugtune.models.depth import layer_kinds, period, set_depth
+from snugtune.models.depth import layer_kinds, period, set_depth, shorten_towers
 from snugtune.models.experts import ExpertSizes, expert_sizes, has_own_experts, routers
 from snugtune.models.hub import DOWNLOAD_AGAIN
 from snugtune.models.targets import transformer_layers
@@ -53,6 +53,8 @@ class ModelSource:
     replaced: dict[str, Entry] = field(default_factory=dict)
     # The names of a head and an embedding that the files hold as one, and that those tensors set apart.
     untied: tuple[str, ...] = ()
+    # Whether it is some model with fewer layers than that has.
+    is_cut: bool = False
 
     @classmethod
     def open(cls, job: Job) -> "ModelSource":
@@ -165,7 +167,7 @@ class ModelSource:
     @cached_property
     def layer_kinds(self) -> list[list[int]]:
         """For each stack, a number for each layer, which is the same for layers of one kind."""
-        return layer_kinds(self.config, self._outline)
+        return layer_kinds(self.config, self.outline)
 
     @property
     def kinds_of_layer(self) -> int:
@@ -179,7 +181,7 @@ class ModelSource:
 
     @cached_property
     def layer_names(self) -> list[str]:
-        return list(transformer_layers(self._outline))
+        return list(transformer_layers(self.outline))
 
     @cached_property
     def layer_count(self) -> int:
@@ -188,35 +190,35 @@ class ModelSource:
 
     @property
     def parameter_count(self) -> int:
-        return sum(parameter.numel() for parameter in self._outline.parameters())
+        return sum(parameter.numel() for parameter in self.outline.parameters())
 
     @cached_property
     def has_routers(self) -> bool:
-        return bool(routers(self._outline))
+        return bool(routers(self.outline))
 
     @cached_property
     def has_own_stacks(self) -> bool:
         """Whether it has stacked experts that do not go through transformers' experts interface."""
-        return has_own_experts(self._outline) and any(each.dim() == 3 for each in self._outline.parameters())
+        return has_own_experts(self.outline) and any(each.dim() == 3 for each in self.outline.parameters())
 
     @cached_property
     def experts(self) -> ExpertSizes | None:
         """Of those that go through transformers' experts interface."""
-        return expert_sizes(self._outline)
+        return expert_sizes(self.outline)
 
     @cached_property
     def fixed_parameters(self) -> set[str]:
         """Those that the model never trains, such as a table of sinusoids."""
-        return {name for name, each in self._outline.named_parameters() if not each.requires_grad}
+        return {name for name, each in self.outline.named_parameters() if not each.requires_grad}
 
     @cached_property
     def can_checkpoint(self) -> bool:
-        model = self._outline
+        model = self.outline
         has_layers = any(isinstance(each, GradientCheckpointingLayer) for each in model.modules())
         return bool(model.supports_gradient_checkpointing and has_layers)
 
     @cached_property
-    def _outline(self) -> Any:
+    def outline(self) -> Any:
         """A skeleton that is only looked at."""
         return self.skeleton()
 
@@ -273,10 +275,10 @@ class ModelSource:
 
     def first_layer_alone(self) -> "ModelSource | None":
         """None where the shape of some weight follows the depth, as Gemma 4's embeddings for each layer do."""
-        first, whole = self.with_depth(1), dict(self._outline.named_parameters())
+        first, whole = self.with_depth(1), dict(self.outline.named_parameters())
         fits = all(
             name in whole and each.shape == whole[name].shape
-            for name, each in first._outline.named_parameters()
+            for name, each in first.outline.named_parameters()
         )
         return first if fits and first is not self else None
 
@@ -287,7 +289,8 @@ class ModelSource:
         """
         config = copy.deepcopy(self.config)
         set_depth(config, depth)
-        shallow = replace(self, config=config)
+        shorten_towers(config)
+        shallow = replace(self, config=config, is_cut=True)
         # Zamba's layers share weights in a pattern that a few layers cannot have, so it stays whole.
         with contextlib.suppress(ValueError):
             return shallow if shallow.layer_count else self

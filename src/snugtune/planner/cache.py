@@ -1,4 +1,4 @@
-"""Traces and calibrations kept between commands. A cache that is missing, damaged or read-only is no error."""
+"""Plans, traces and calibrations kept between commands. A cache that is missing, damaged or read-only is no error."""
 
 import contextlib
 import functools
@@ -6,11 +6,9 @@ import hashlib
 import json
 import os
 import time
+from importlib import metadata
 from pathlib import Path
 from typing import Any
-
-import torch
-import transformers
 
 from snugtune.spec.cache import cache_folder
 
@@ -38,7 +36,7 @@ def save(path: Path, content: Any) -> None:
 
 @functools.cache
 def _code_version() -> str:
-    digest = hashlib.sha256(f"{torch.__version__} {transformers.__version__}".encode())
+    digest = hashlib.sha256(" ".join(map(metadata.version, ("torch", "transformers", "peft"))).encode())
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -40,7 +40,7 @@ def with_model_defaults(job: Job, source: ModelSource) -> Job:
     }
     changes = {name: value for name, value in defaults.items() if getattr(job, name) is None}
     if job.method != "full":
-        skeleton = source.skeleton()
+        skeleton = source.outline
         targets = changes["targets"] = resolve_targets(skeleton, job.targets, job.method == "lora")
         if source.experts and any(each.experts for each in adapted_parameters(skeleton, targets).values()):
             # A token passes through so many adapters, which together have the rank of one.

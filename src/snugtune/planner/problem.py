@@ -65,7 +65,7 @@ class Problem:
 
     @cached_property
     def balancing_weight(self) -> float:
-        return balancing_weight(self.source.skeleton(), self.job) if self.source.has_routers else 0.0
+        return balancing_weight(self.source.outline, self.job) if self.source.has_routers else 0.0
 
     @property
     def asked_for(self) -> dict[str, Any]:

@@ -63,7 +63,7 @@ class Footprint:
             source.shallow,
         )
         model = network.model
-        skeleton = source.skeleton()
+        skeleton = source.outline
         self.numbers = sum(each.numel() for each in skeleton.parameters())
         idle = (
             source.experts.numbers * (1 - source.experts.active / source.experts.each_layer)

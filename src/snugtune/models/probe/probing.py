@@ -56,7 +56,10 @@ def traits_of(source: ModelSource) -> Traits:
 
 def traits_by_kind(source: ModelSource) -> Traits:
     """Quicker than `traits_of`, since a layer of each kind stands for the others. Nothing is computed by these."""
-    if source.layer_count <= 2 * source.kinds_of_layer or source.config.model_type in T5_TYPES:
+    is_shallow = source.layer_count <= (
+        source.shallow.layer_count if source.is_cut else 2 * source.kinds_of_layer
+    )
+    if is_shallow or source.config.model_type in T5_TYPES:
         return traits_of(source)
     if "traits_by_kind" not in vars(source):
         shallow = source.shallow
@@ -80,7 +83,7 @@ def traits_at(source: ModelSource, max_length: int) -> Traits:
 
 
 def _traits(source: ModelSource) -> Traits:
-    skeleton = source.skeleton()
+    skeleton = source.outline
     if source.config.model_type in T5_TYPES:
         return t5_traits(skeleton)
     if has_own_experts(skeleton):

@@ -18,7 +18,7 @@ def what_trains(problem: Problem) -> Iterator[str]:
         )
     if weight := problem.balancing_weight:
         yield f"The routers are trained, with the model's balancing loss at a weight of {weight:g}."
-    elif trains_routers(problem.source.skeleton(), job):
+    elif trains_routers(problem.source.outline, job):
         yield "The routers are trained, and the model's config asks for no balancing loss."
     else:
         yield "The routers are frozen. `--targets all-linear,router` trains them too."
