@@ -7,6 +7,7 @@ int is_capturing;
 static int capture_failed;
 static cudaStream_t capturing;
 static unsigned long long capture_id;
+static __thread enum cudaStreamCaptureMode thread_mode;
 
 cudaError_t wait_for_device(void) {
     if (is_capturing) return capture_failed = 1, fail(cudaErrorStreamCaptureUnsupported);
@@ -27,7 +28,15 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
     *greatest = -5;
     return *least = 0;
 }
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return wait_for_device(); }
+cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode) {
+    enum cudaStreamCaptureMode earlier = thread_mode;
+    thread_mode = *mode, *mode = earlier;
+    return 0;
+}
+/* In the relaxed mode a thread may wait for a stream that is not captured, as torch does for a graph's random state. */
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+    return is_capturing && stream != capturing && thread_mode == cudaStreamCaptureModeRelaxed ? 0 : wait_for_device();
+}
 cudaError_t cudaEventSynchronize(cudaEvent_t event) { return wait_for_device(); }
 cudaError_t cudaDeviceSynchronize(void) { return wait_for_device(); }
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t call, void *data) {

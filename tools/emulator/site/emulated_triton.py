@@ -41,7 +41,23 @@ def _visit_loop(self: ast.NodeTransformer, loop: ast.For) -> ast.AST:
     return self.generic_visit(loop)
 
 
+def _record_in_graphs(executor: Any) -> None:
+    call = executor.__call__
+
+    def run(self: Any, args: Any, kwargs: Any) -> None:
+        call(self, *args, **kwargs)
+
+    def run_or_record(self: Any, *args: Any, **kwargs: Any) -> None:
+        from emulated_values import put_off
+
+        if not put_off(run, self, args, kwargs):
+            run(self, args, kwargs)
+
+    executor.__call__ = run_or_record
+
+
 def complete_interpreter(interpreter: Any) -> None:
+    _record_in_graphs(interpreter.GridExecutor)
     interpreter.ASTTransformer.visit_For = _visit_loop
     # It multiplies in fp32 whatever it is asked, yet refuses these names.
     options = interpreter.interpreter_builder.options
