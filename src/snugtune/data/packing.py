@@ -49,6 +49,17 @@ class Batch:
                 self.tokens[start:end], self.lengths[one], trained_at, source, self.source_lengths[one]
             )
 
+    def halves(self) -> tuple["Batch", "Batch"]:
+        count = len(self.lengths) // 2
+        cut, source_cut = self.lengths[:count].sum(), self.source_lengths[:count].sum()
+        trained = np.searchsorted(self.trained_at, cut)
+        tokens, lengths = np.split(self.tokens, [cut]), np.split(self.lengths, [count])
+        source, source_lengths = np.split(self.source, [source_cut]), np.split(self.source_lengths, [count])
+        return (
+            Batch(tokens[0], lengths[0], self.trained_at[:trained], source[0], source_lengths[0]),
+            Batch(tokens[1], lengths[1], self.trained_at[trained:] - cut, source[1], source_lengths[1]),
+        )
+
     def decoder_inputs(self, start_id: int | None) -> Ints:
         """An encoder-decoder's targets moved on by one. With no `start_id`, each begins with its own last token."""
         ends, previous = np.cumsum(self.lengths), np.roll(self.tokens, 1)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from snugtune.data.packing import Batch, Ints, as_rows
+from snugtune.models.framed import FramedBatch
 from snugtune.models.network import Backbone
 from snugtune.models.passes.attaching import Passes
 from snugtune.models.passes.attention import patterns_of
@@ -69,16 +70,26 @@ class TransformersBackbone(Backbone):
             return self._flat(streams, predicting_at, batch.shared)
         return self._from_rows(streams, predicting_at)
 
+    def framed(self, batch: FramedBatch) -> Tensor:
+        context = Context(patterns_of(self.runtime.patterns, {"target": batch.lengths}))
+        context.needed_T = batch.wanted_N
+        inputs = {"input_ids": batch.tokens_T[None], "position_ids": batch.positions_T[None]}
+        return self._states(context, inputs).index_select(0, batch.wanted_N)
+
     def run(self, context: Context, wanted: Ints | None, **inputs: Tensor) -> Tensor:
         """The states that reach the head at the `wanted` places, or the logits where its formula is not known."""
         put = self.runtime.device.put
         # Examples that share a prefix may all want its last place.
         context.needed_T = None if wanted is None else put(np.unique(wanted))
+        hidden_TD = self._states(context, inputs)
+        return hidden_TD if wanted is None else hidden_TD.index_select(0, put(wanted))
+
+    def _states(self, context: Context, inputs: dict[str, Tensor]) -> Tensor:
         with entered(context):
             output = self.model(**inputs, use_cache=False)
         hidden, context.hidden = output.logits if self.traits.head is None else context.hidden, None
         assert hidden is not None
-        return hidden.flatten(0, -2) if wanted is None else hidden.flatten(0, -2).index_select(0, put(wanted))
+        return hidden.flatten(0, -2)
 
     def _streams(self, batch: Batch) -> tuple[Streams, Ints]:
         """With the places among the target's tokens that predict a trained one."""

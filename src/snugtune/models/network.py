@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from snugtune.data.packing import Batch
+from snugtune.models.framed import FramedBatch
 from snugtune.models.runtime import Runtime
 from snugtune.objectives.sft import Sft
 from snugtune.ops.device import Device
@@ -23,8 +24,14 @@ class Backbone(nn.Module):
     decodes = True
     # Whether a batch may leave some parameter without a gradient.
     has_idle_parameters = False
+    # The first input of an encoder-decoder's decoder, where that is one token for all examples.
+    start_id: int | None = None
 
     def forward(self, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+    def framed(self, batch: FramedBatch) -> Tensor:
+        """The same at a frame's `wanted_N`, with nothing taken from the host."""
         raise NotImplementedError
 
     def layers(self) -> list[nn.Module]:
@@ -64,8 +71,11 @@ class Network(nn.Module):
         """The transformers model."""
         return self._model[0]
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch | FramedBatch) -> Tensor:
         """The sum of the batch's losses."""
+        if isinstance(batch, FramedBatch):
+            hidden_ND = self.backbone.framed(batch)
+            return self.objective.padded_loss(hidden_ND, self.head, batch.labels_N, batch.counts_N)
         return self.objective.loss(self.backbone(batch), self.head, batch, self.runtime.device)
 
     def token_losses(self, batch: Batch) -> Tensor:

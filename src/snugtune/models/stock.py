@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from snugtune.data.packing import Batch, as_rows
+from snugtune.models.framed import FramedBatch
 from snugtune.models.network import Backbone, Network
 from snugtune.models.runtime import Runtime
 from snugtune.models.targets import transformer_layers
@@ -55,7 +56,8 @@ class StockNetwork(Network):
             if hasattr(module, "lora_A")
         }
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch | FramedBatch) -> Tensor:
+        assert isinstance(batch, Batch)
         smoothing = self.runtime.job.label_smoothing if self.training else 0.0
         setup, device = self.runtime.setup, self.runtime.device
         with _casting(self.runtime):

@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from snugtune.data.packing import Batch, Ints
+from snugtune.data.packing import Batch
+from snugtune.models.framed import FramedBatch
 from snugtune.models.network import Backbone
 from snugtune.models.passes.attention import set_attention
 from snugtune.models.runtime import Runtime
 from snugtune.models.traits import AttentionNeeds, Traits
 from snugtune.ops.activation import ACTIVATIONS, activate, activate_gate
 from snugtune.ops.attention.cache import Recalling
+from snugtune.ops.attention.framed import Lengths
 from snugtune.ops.attention.kernels import Scoring
 from snugtune.ops.attention.pattern import Pattern
 from snugtune.ops.loss import Head, HeadFormula
@@ -158,9 +159,15 @@ class _Stack(nn.Module):
         self.last_dropout = runtime.dropout(config.dropout_rate)
 
     def forward(
-        self, hidden_TD: Tensor, lengths: Ints, cross: Pattern | None = None, encoded_TD: Tensor | None = None
+        self,
+        hidden_TD: Tensor,
+        lengths: Lengths,
+        cross: Pattern | None = None,
+        encoded_TD: Tensor | None = None,
     ) -> Tensor:
-        own = self.runtime.patterns.biased(lengths, self.by_distance(lengths.max()), causal=self.is_decoder)
+        own = self.runtime.patterns.biased(
+            lengths, self.by_distance(int(lengths.max())), causal=self.is_decoder
+        )
         hidden_TD = self.first_dropout(hidden_TD.to(self.runtime.residual_dtype))
         for block in self.blocks:
             hidden_TD = block(hidden_TD, T5Context(own, cross, encoded_TD))
@@ -169,7 +176,7 @@ class _Stack(nn.Module):
     def by_distance(self, longest: int) -> Tensor:
         """Each head's bias for a key's position less a query's, from 1 - longest upward."""
         buckets_N = self._bucket_of(
-            self.runtime.device.put(np.arange(1 - longest, longest)),
+            self.runtime.device.arange(1 - longest, longest),
             bidirectional=not self.is_decoder,
             num_buckets=self.config.relative_attention_num_buckets,
             max_distance=self.config.relative_attention_max_distance,
@@ -190,7 +197,7 @@ class T5Backbone(Backbone):
             _Stack(model.decoder, config, runtime),
         )
         self._output_scale = config.d_model**-0.5 if getattr(config, "scale_decoder_outputs", False) else None
-        self.start_id = decoder_start_id(config)
+        self.start_id: int = decoder_start_id(config)
         offload = CheckpointOffload(runtime.device) if setup.offload_checkpoints else None
         for layer in [*self.encoder.blocks, *self.decoder.blocks][: setup.checkpointed_layers]:
             layer.is_checkpointed, layer.offload = True, offload
@@ -202,12 +209,20 @@ class T5Backbone(Backbone):
         return [self.encoder.norm, self.decoder.norm]
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        put = self.runtime.device.put
-        encoded_TD = self.encoder(self.embedding(put(batch.source)), batch.source_lengths)
-        previous = batch.decoder_inputs(self.start_id)
-        cross = self.runtime.patterns.cross(batch.lengths, batch.source_lengths)
-        hidden_TD = self.decoder(self.embedding(put(previous)), batch.lengths, cross, encoded_TD)
-        return self.scaled(hidden_TD)
+        put, previous = self.runtime.device.put, batch.decoder_inputs(self.start_id)
+        return self._states(put(batch.source), batch.source_lengths, put(previous), batch.lengths)
+
+    def framed(self, batch: FramedBatch) -> Tensor:
+        assert batch.source_T is not None and batch.source_lengths is not None
+        hidden_TD = self._states(batch.source_T, batch.source_lengths, batch.tokens_T, batch.lengths)
+        return hidden_TD.index_select(0, batch.wanted_N)
+
+    def _states(
+        self, source_T: Tensor, source_lengths: Lengths, previous_T: Tensor, lengths: Lengths
+    ) -> Tensor:
+        encoded_TD = self.encoder(self.embedding(source_T), source_lengths)
+        cross = self.runtime.patterns.cross(lengths, source_lengths)
+        return self.scaled(self.decoder(self.embedding(previous_T), lengths, cross, encoded_TD))
 
     def scaled(self, hidden_TD: Tensor) -> Tensor:
         """As the head takes it."""

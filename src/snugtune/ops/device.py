@@ -41,6 +41,12 @@ class Device:
         # Always a copy, so that a real step and its trace allocate alike.
         return torch.from_numpy(array).to(self.torch, non_blocking=self.torch.type == "cuda", copy=True)
 
+    def write(self, target: Tensor, array: NDArray[Any]) -> None:
+        target.copy_(torch.from_numpy(array))
+
+    def arange(self, start: int, end: int) -> Tensor:
+        return torch.arange(start, end, device=self.torch)
+
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.torch)
 
@@ -69,10 +75,18 @@ class CudaDevice(Device):
 
     def put(self, array: NDArray[Any]) -> Tensor:
         """A copy from pageable memory may wait for the card, so a batch's indices go through pinned memory."""
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("the step copies from the host, which a graph would not do again")
         if array.nbytes > _MOST_PINNED_PUT:
             return super().put(array)
+        return self._pinned(array).to(self.torch, non_blocking=True)
+
+    def write(self, target: Tensor, array: NDArray[Any]) -> None:
+        target.copy_(self._pinned(array), non_blocking=True)
+
+    def _pinned(self, array: NDArray[Any]) -> Tensor:
         source = torch.from_numpy(array)
-        return self.host_empty(array.shape, source.dtype).copy_(source).to(self.torch, non_blocking=True)
+        return self.host_empty(array.shape, source.dtype).copy_(source)
 
     def host_empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         try:
@@ -106,7 +120,11 @@ def _prepare_products(card: torch.device) -> None:
     if native := getattr(torch.backends, "python_native", None):
         # torch would compile outer products with Triton, which fails with no C compiler or on an old card.
         native.disable_operations("bmm")
-    # cuBLAS keeps a workspace for each thread for good. Made later, it would pin a large block that it was cut from.
+    make_workspaces(card)
+
+
+def make_workspaces(card: torch.device) -> None:
+    """cuBLAS keeps one for each thread and stream. Made later, it would pin a large block that it was cut from."""
     with torch.inference_mode(False), torch.enable_grad():
         x = torch.ones((8, 8), device=card, requires_grad=True)
         (x @ x).sum().backward()

@@ -33,15 +33,21 @@ class MaskPool:
         return Dropout(self, probability, dtype, self._sites)
 
     def draw(self, seed: int) -> None:
-        """New masks, for one micro-batch's forward, recomputation and backward."""
+        """New masks, for one micro-batch's forward, recomputation and backward.
+
+        The values come from the device's generator, also in a graph's replay. `seed` only places the windows.
+        """
         self._seed = seed
-        self._pools.clear()
+        self.clear()
         for probability, dtype in sorted(self._kinds, key=str):
             scale = _rounded(1 / (1 - probability), dtype)
             bits = self._device.empty((POOL_SIZE // 4,), torch.int64).random_(-(2**63), None)
             # The share kept follows the rounded scale, so that the mean stays exactly one.
             kept = bits.view(torch.int16) < min(round(2**16 / scale) - 2**15, 2**15 - 1)
             self._pools[probability, dtype] = kept.to(dtype).mul_(scale)
+
+    def clear(self) -> None:
+        self._pools.clear()
 
     def mask(self, site: "Dropout", shape: torch.Size, part: int) -> Tensor:
         rows, width = math.prod(shape[:-1]), shape[-1]

@@ -1,6 +1,7 @@
 """One optimizer step: accumulate gradients over micro-batches, measure them, and update."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from snugtune.data.packing import Batch
 from snugtune.models.network import Network
 from snugtune.ops.fusing import compiling
 from snugtune.ops.labels import labelled
+from snugtune.step.graphs.passes import FramedPasses
 from snugtune.step.optimizer import Optimizer, TorchAdamW
 
 
@@ -23,6 +25,8 @@ class Step:
         is_stock_adamw = (setup.path, setup.optimizer, setup.adapter_storage) == ("stock", "adamw", "fp32")
         self.optimizer = (TorchAdamW if is_stock_adamw else Optimizer)(network, parameters)
         self._lr = 0.0
+        # Where micro-batches are padded to frames, for graphs.
+        self.framed: FramedPasses | None = None
         if setup.update_in_backward:
             for parameter in self.optimizer.parameters:
                 parameter.register_post_accumulate_grad_hook(self._update_now)
@@ -35,15 +39,20 @@ class Step:
         `trained` counts the whole step's tokens, where these batches are only one process's share of it.
         """
         self._lr, trained = lr, trained or sum(map(self.network.objective.count, batches))
+        passes = self.framed.accumulate if self.framed else partial(self._plain_passes, seed=seed)
+        loss = passes(batches, loss_scale / trained) / trained
+        return torch.stack([loss, self._gradient_norm().to(loss) if self._gradients() else loss * 0])
+
+    def _plain_passes(self, batches: Sequence[Batch], weight: float, seed: int) -> Tensor:
         losses = []
         for index, batch in enumerate(batches):
             self.network.runtime.masks.draw(seed + index)
-            weight = 0.0 if batch.is_filler else loss_scale / trained
             with compiling(self.network.runtime.setup.compile):
-                loss = self._backward(batch, weight, is_last=index == len(batches) - 1)
+                loss = self._backward(
+                    batch, 0.0 if batch.is_filler else weight, is_last=index == len(batches) - 1
+                )
             losses.append(loss * 0 if batch.is_filler else loss)
-        loss = torch.stack(losses).sum() / trained
-        return torch.stack([loss, self._gradient_norm().to(loss) if self._gradients() else loss * 0])
+        return torch.stack(losses).sum()
 
     def _backward(self, batch: Batch, weight: float, is_last: bool) -> Tensor:
         loss = self.network(batch)
@@ -66,6 +75,10 @@ class Step:
         """Brings in what only later steps would hold: optimizer state, and an earlier micro-batch's
         gradients. All of it is zeros, and no weight changes."""
         parameters = self.optimizer.parameters
+        if self.framed:
+            self.framed.begin()
+            self.optimizer.update(parameters, lr=0.0)
+            return
         is_one_at_a_time = self.network.runtime.setup.update_in_backward
         for group in [[each] for each in parameters] if is_one_at_a_time else [parameters]:
             for parameter in group:
@@ -79,6 +92,8 @@ class Step:
             parameter.grad = None
 
     def _gradients(self) -> list[Tensor]:
+        if self.framed and self.optimizer.parameters[0].grad is not None:
+            return self.framed.gradients
         return [each.grad for each in self.optimizer.parameters if each.grad is not None]
 
     def _gradient_norm(self) -> Tensor:

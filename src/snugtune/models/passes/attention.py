@@ -1,17 +1,17 @@
 """Attention over packed examples, through transformers' attention interface. No mask is ever built."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import transformers
 from torch import Tensor, nn
 from torch.nn import functional
 
-from snugtune.data.packing import Ints
 from snugtune.models.passes.context import current
 from snugtune.models.runtime import Runtime
 from snugtune.models.traits import AttentionSite, Stream
+from snugtune.ops.attention.framed import Lengths
 from snugtune.ops.attention.kernels import Scoring
 from snugtune.ops.attention.pattern import Pattern, PatternMaker
 
@@ -71,7 +71,7 @@ def set_attention(model: Any, implementation: str) -> None:
 
 
 def patterns_of(
-    maker: PatternMaker, lengths: dict[Stream, Ints], shared: int = 0
+    maker: PatternMaker, lengths: Mapping[Stream, Lengths], shared: int = 0
 ) -> Callable[[AttentionSite], Pattern]:
     """One pattern for each kind of site, made when it is first needed."""
 

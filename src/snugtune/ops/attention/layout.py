@@ -60,7 +60,7 @@ def places_of(lengths: Ints, shared: int) -> Ints:
 
 
 @dataclass(frozen=True)
-class _Gathers:
+class Gathers:
     """Between rows of flat tokens and slots of rectangles. A row has one slot of its own."""
 
     row_of_slot: Tensor
@@ -85,7 +85,7 @@ class Grouping:
         self._lengths, self._device, self._shared, self._by_head = lengths, device, shared, by_head
         self._widths = np.concatenate([np.full(count, width) for count, width in self.shapes])
         self._needs_gathers = by_head or shared or (self._widths != lengths).any()
-        self._gathers: dict[int, _Gathers] = {}
+        self._gathers: dict[int, Gathers] = {}
         self._strided_rows: dict[tuple[int, ...], Tensor] = {}
 
     def split(self, x_THD: Tensor) -> list[Tensor]:
@@ -113,7 +113,7 @@ class Grouping:
     def collect(self, slots: Tensor, heads: int) -> Tensor:
         return _Collect.apply(slots, self.gathers(heads)) if self._needs_gathers else slots
 
-    def gathers(self, heads: int) -> _Gathers:
+    def gathers(self, heads: int) -> Gathers:
         """A row is a token, or with `by_head` one head of a token."""
         heads = heads if self._by_head else 1
         if heads not in self._gathers:
@@ -121,7 +121,7 @@ class Grouping:
             rows, own_slots = token * heads + head, np.flatnonzero(is_own)
             repeats = np.flatnonzero(is_repeat).reshape(-1, max(1, self._shared * heads))
             put = self._device.put
-            self._gathers[heads] = _Gathers(
+            self._gathers[heads] = Gathers(
                 put(rows),
                 put(own_slots[np.argsort(rows[own_slots])]),
                 put(np.flatnonzero(~is_own)),
@@ -179,7 +179,7 @@ class _Spread(torch.autograd.Function):
 
 class _Collect(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, slots: Tensor, gathers: _Gathers) -> Tensor:
+    def forward(ctx: Any, slots: Tensor, gathers: Gathers) -> Tensor:
         ctx.gathers = gathers
         return slots.index_select(0, gathers.slot_of_row)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from snugtune.ops.attention import kernels
+from snugtune.ops.attention.framed import FramedGrouping, FramedLengths, Lengths
 from snugtune.ops.attention.kernels import Scoring
 from snugtune.ops.attention.layout import Grouping, Ints, group_neighbours
 from snugtune.ops.device import Device
@@ -48,10 +49,12 @@ class PatternMaker:
     device: Device
     dtype: torch.dtype
 
-    def causal(self, lengths: Ints, window: int | None = None, shared: int = 0) -> Pattern:
+    def causal(self, lengths: Lengths, window: int | None = None, shared: int = 0) -> Pattern:
         """The flat tokens hold only once the `shared` ones that every example begins with."""
         longest = int(lengths.max())
         if self.kernel == "flash":
+            if isinstance(lengths, FramedLengths):
+                return _Flat(None, lengths.ends.int(), longest, window)
             each_alone = [slice(number, number + 1) for number in range(len(lengths))]
             ends = self.device.put(np.cumsum([0, *lengths], dtype=np.int32))
             return _Flat(Grouping(lengths, each_alone, self.device, shared), ends, longest, window)
@@ -59,55 +62,89 @@ class PatternMaker:
             window = None
         by_distance = None
         if window is not None or self.kernel == "math":
-            by_distance = self._hide_by_distance(longest, window)
+            by_distance = self._hide_by_distance(lengths, window)
         return _Grouped(self, lengths, lengths, by_distance, causal=True, window=window, shared=shared)
 
-    def biased(self, lengths: Ints, by_distance_HN: Tensor, causal: bool) -> Pattern:
+    def biased(self, lengths: Lengths, by_distance_HN: Tensor, causal: bool) -> Pattern:
         """With a bias for each head and each key position less query position, from 1 - longest upward."""
         by_distance_HN = by_distance_HN.to(self.dtype).contiguous()
         if causal:
-            by_distance_HN = by_distance_HN + self._hide_by_distance(int(lengths.max()), None)
+            by_distance_HN = by_distance_HN + self._hide_by_distance(lengths, None)
         return _Grouped(self, lengths, lengths, by_distance_HN, causal=causal)
 
-    def around(self, lengths: Ints, window: int) -> Pattern:
+    def around(self, lengths: Lengths, window: int) -> Pattern:
         """Each query sees `window` tokens back and as many forward, its own included."""
-        distance = np.arange(1 - lengths.max(), lengths.max())[None]
-        return _Grouped(self, lengths, lengths, self.hiding(np.abs(distance) >= window), causal=False)
+        distance = self._distances(lengths)
+        return _Grouped(
+            self, lengths, lengths, self.hiding((distance >= window) | (distance <= -window)), causal=False
+        )
 
-    def cross(self, query_lengths: Ints, key_lengths: Ints) -> Pattern:
+    def cross(self, query_lengths: Lengths, key_lengths: Lengths) -> Pattern:
         return _Grouped(self, query_lengths, key_lengths, None, causal=False)
 
-    def hiding(self, hidden: np.ndarray) -> Tensor:
+    def hiding(self, hidden: np.ndarray | Tensor) -> Tensor:
         # Finite, even when two are added, since kernels turn infinities into NaN.
         far_below = -3e4 if self.dtype == torch.float16 else -1e9
+        if isinstance(hidden, Tensor):
+            return hidden.to(self.dtype).mul_(far_below)
         return self.device.put(np.where(hidden, far_below, 0).astype(np.float32)).to(self.dtype)
 
-    def _hide_by_distance(self, longest: int, window: int | None) -> Tensor:
-        distance = np.arange(1 - longest, longest)[None]
-        return self.hiding((distance > 0) | (distance <= -(window or longest)))
+    def rectangles(
+        self, query_lengths: Lengths, key_lengths: Lengths, causal: bool, shared: int
+    ) -> tuple[Grouping, Grouping, list[Tensor | None]]:
+        """Of the queries and of the keys, with a bias for each that hides its padding.
+
+        A causal query never looks as far as the padding, which comes last.
+        """
+        if isinstance(query_lengths, FramedLengths) or isinstance(key_lengths, FramedLengths):
+            assert isinstance(query_lengths, FramedLengths) and isinstance(key_lengths, FramedLengths)
+            bias = None if causal else self.hiding(key_lengths.is_padding(self.device))
+            return FramedGrouping(query_lengths), FramedGrouping(key_lengths), [bias]
+        groups = group_neighbours(query_lengths, key_lengths, _SPARE_SCORES[self.kernel])
+        grouping = partial(
+            Grouping, groups=groups, device=self.device, shared=shared, by_head=self.kernel == "math"
+        )
+        queries = grouping(query_lengths)
+        keys = queries if key_lengths is query_lengths else grouping(key_lengths)
+        biases: list[Tensor | None] = []
+        for group, (_, width) in zip(groups, keys.shapes, strict=True):
+            padding = np.arange(width) >= key_lengths[group, None, None, None]
+            biases.append(self.hiding(padding) if padding.any() and not causal else None)
+        return queries, keys, biases
+
+    def _hide_by_distance(self, lengths: Lengths, window: int | None) -> Tensor:
+        distance = self._distances(lengths)
+        return self.hiding((distance > 0) | (distance <= -(window or int(lengths.max()))))
+
+    def _distances(self, lengths: Lengths) -> np.ndarray | Tensor:
+        """A graph can copy nothing from the host."""
+        longest, arange = int(lengths.max()), self.device.arange
+        return (arange if isinstance(lengths, FramedLengths) else np.arange)(1 - longest, longest)[None]
 
 
 @dataclass(frozen=True)
 class _Flat:
-    grouping: Grouping
+    # None where the tokens hold no shared prefix, and are used as they are.
+    grouping: Grouping | None
     ends: Tensor
     longest: int
     window: int | None
 
     def attend(self, q_THD: Tensor, k_THD: Tensor, v_THD: Tensor, scoring: Scoring) -> Tensor:
-        q_THD, k_THD, v_THD = map(self.grouping.spread, (q_THD, k_THD, v_THD))
+        if self.grouping:
+            q_THD, k_THD, v_THD = map(self.grouping.spread, (q_THD, k_THD, v_THD))
         mixed_THD = kernels.flash(
             q_THD, k_THD, v_THD, self.ends, self.longest, self.window, scoring.scale, scoring.dropout.rate
         )
-        return self.grouping.collect(mixed_THD, q_THD.shape[1])
+        return self.grouping.collect(mixed_THD, q_THD.shape[1]) if self.grouping else mixed_THD
 
 
 class _Grouped:
     def __init__(
         self,
         maker: PatternMaker,
-        query_lengths: Ints,
-        key_lengths: Ints,
+        query_lengths: Lengths,
+        key_lengths: Lengths,
         by_distance_HN: Tensor | None,
         causal: bool,
         window: int | None = None,
@@ -116,19 +153,9 @@ class _Grouped:
         self._kernel = kernels.KERNELS[maker.kernel]
         self._by_distance_HN, self._causal, self._window = by_distance_HN, causal, window
         self._holds_scores = by_distance_HN is not None or maker.kernel == "math"
-        groups = group_neighbours(query_lengths, key_lengths, _SPARE_SCORES[maker.kernel])
-        grouping = partial(
-            Grouping, groups=groups, device=maker.device, shared=shared, by_head=maker.kernel == "math"
+        self._queries, self._keys, self._padding_B11S = maker.rectangles(
+            query_lengths, key_lengths, causal, shared
         )
-        self._queries = grouping(query_lengths)
-        self._keys = self._queries if key_lengths is query_lengths else grouping(key_lengths)
-
-        # A causal query never looks as far as the padding, which comes last.
-        self._padding_B11S: list[Tensor | None] = []
-        for group, (_, width) in zip(groups, self._keys.shapes, strict=True):
-            padding = np.arange(width) >= key_lengths[group, None, None, None]
-            self._padding_B11S.append(maker.hiding(padding) if padding.any() and not causal else None)
-
         self._whole_biases: dict[int, Tensor | None] = {}
         for index, ((_, rows), (_, columns)) in enumerate(
             zip(self._queries.shapes, self._keys.shapes, strict=True)
