@@ -14,6 +14,7 @@ from running import EMULATE, GIB, describe, print_header, print_row, python_json
 
 _STEPS, _MOST_ERROR = 4, 0.02
 _SQL, _ALPACA, _SENTENCES = ((30, 120), (15, 60)), ((20, 256), (10, 256)), ((20, 128), (20, 128))
+_GRAPHS = {"set": {"cuda_graphs": True}}
 
 
 class Job(NamedTuple):
@@ -27,6 +28,10 @@ class Job(NamedTuple):
 
 JOBS = {
     "sql": Job("flan-t5-large", "A100-40GB", _SQL, 64),
+    "short": Job("flan-t5-large", "RTX4090", _SQL, 16, {"set": {"cuda_graphs": False}}),
+    "short-graphs": Job("flan-t5-large", "RTX4090", _SQL, 16, _GRAPHS),
+    "short-graphs-t4": Job("flan-t5-large", "T4", _SQL, 16, _GRAPHS),
+    "small-graphs": Job("Qwen3-0.6B", "RTX4090", (100, 1024), 8, _GRAPHS),
     "ul2": Job("flan-ul2", "V100", _ALPACA, 8),
     "ul2-t4": Job("flan-ul2", "T4", _ALPACA, 8),
     "8k": Job("Llama-2-7b-hf", "P40", (8192, 8192), 2, {"rank": 64, "max_length": 8192}),
@@ -76,6 +81,7 @@ def main() -> None:
         with scratch_folder() as scratch:
             result = run(job := JOBS[name], options.models, scratch, options.tight)
         plan, outside = result["plan"], result["plan"]["modelled"]["CUDA context"]
+        outside += plan["modelled"].get("graphs", 0)
         error, cap = (
             plan["peak_tensor_bytes"] / result["allocated"] - 1,
             plan["hardware"]["memory_bytes"] - outside,
@@ -96,6 +102,7 @@ def main() -> None:
             "passed its budget": result["reserved"] > cap,
             "needed a recovery": result["has_recovered"],
             "did not compile": plan["setup"]["compile"] and not result["is_compiled"],
+            "did not capture its graphs": plan["setup"]["cuda_graphs"] and not result["has_graphs"],
         }
         misses += [f"{name} {fault}." for fault, is_found in faults.items() if is_found]
     print(

@@ -35,6 +35,7 @@ def emulated_counts() -> dict[str, int]:
 
 def _cap_at(plan: snugtune.Plan) -> None:
     device, reserved = plan.hardware.device, plan.peak_bytes - plan.modelled["CUDA context"]
+    reserved -= plan.modelled.get("graphs", 0)
     torch.cuda.set_per_process_memory_fraction(reserved / torch.cuda.mem_get_info(device)[1], device)
 
 
@@ -68,6 +69,7 @@ def count(model: str, data: str, out: str, options: dict[str, Any]) -> dict[str,
         "reserved": torch.cuda.max_memory_reserved(device),
         "has_recovered": "out-of-memory" in codes,
         "is_compiled": plans[0].setup.compile and "compile-failed" not in codes,
+        "has_graphs": plans[0].setup.cuda_graphs and "graphs-failed" not in codes,
         # The first step also makes the optimizer's state.
         "per_step": {name: (steps[-1][name] - first) / (len(steps) - 1) for name, first in steps[0].items()},
     }

@@ -63,6 +63,7 @@ def describe(setup: dict[str, Any]) -> str:
     words += ["bf16 adapters"] * (setup["adapter_storage"] == "bf16") + ["stock"] * (setup["path"] == "stock")
     for key, word in (("checkpointed_layers", "checkpointed"), ("streamed_layers", "streamed")):
         words += [f"{setup[key]} {word}"] * bool(setup[key])
+    words += ["graphs"] * setup["cuda_graphs"]
     words += ["tiled"] * bool(setup["feed_forward_tile"]) + ["lean"] * (setup["allocator"] == "lean")
     return ", ".join(words)
 

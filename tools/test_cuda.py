@@ -67,6 +67,7 @@ def run(chosen: Pass, arguments: list[str]) -> Outcome:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--emulated", action="store_true", help="also where there is a card")
+    parser.add_argument("--slow", action="store_true", help="emulate the tests marked `slow` too")
     options, arguments = parser.parse_known_args()
     if torch.cuda.is_available() and not options.emulated:
         sys.exit(not run(Pass(f"the real {torch.cuda.get_device_name()}", "gpu"), arguments).has_passed)
@@ -74,8 +75,9 @@ def main() -> None:
         sys.exit("There is no card, and the emulator needs Linux and a CUDA build of torch.")
     print(f"The gpu tests run emulated, with torch {torch.__version__}.", flush=True)
     subprocess.run([sys.executable, ROOT / "tools/emulator/emulate.py", "true"], check=True)
+    passes = [each._replace(markers=each.markers + " and not slow" * (not options.slow)) for each in EMULATED]
     with ThreadPoolExecutor(2) as pool:
-        passed, ran, skipped = zip(*pool.map(lambda each: run(each, arguments), EMULATED), strict=True)
+        passed, ran, skipped = zip(*pool.map(lambda each: run(each, arguments), passes), strict=True)
     if never := set.union(*skipped) - set.union(*ran):
         sys.exit("\n  ".join(["\nThese were skipped on every card:", *sorted(never)]))
     sys.exit(not all(passed))

@@ -6,6 +6,7 @@ import hollow
 import pytest
 import torch
 import transformers
+from counted_steps import emulated_counts
 
 import snugtune
 from snugtune.machine.allocator import CUDA_CONTEXT
@@ -58,3 +59,22 @@ def test_the_prediction_and_the_cap_hold(train, tmp_path, family, options):
     assert torch.cuda.max_memory_allocated() == pytest.approx(plan.peak_tensor_bytes, rel=0.02)
     assert result.peak_bytes == torch.cuda.max_memory_reserved() + CUDA_CONTEXT
     assert fusing.COMPILER.failure is None
+
+
+@pytest.mark.parametrize("family", ["t5", pytest.param("llama", marks=pytest.mark.slow)])
+def test_the_graphs_pool_is_in_the_plan_and_a_step_launches_little(train, tmp_path, family):
+    def count(event):
+        counts.extend([emulated_counts()] if event.kind == "step" else [])
+
+    CONFIGS[family].save_pretrained(tmp_path / "config")
+    model, counts = hollow.write_model(tmp_path / "config", tmp_path / "model"), []
+    rows = hollow.pairs(64, (50, 200), (10, 60))
+    gc.collect()
+    result = train(model, rows, batch_size=16, set={"cuda_graphs": True}, on_event=count)
+    assert not {each.code for each in result.findings} & {"out-of-memory", "graphs-failed"}
+    assert torch.cuda.max_memory_allocated() == pytest.approx(result.plan.peak_tensor_bytes, rel=0.02)
+    assert result.peak_bytes <= result.plan.peak_bytes
+    # A real card counts nothing.
+    if counts[0]:
+        assert counts[-1]["launches"] - counts[-2]["launches"] < 40
+        assert counts[-1]["graph_launches"] > counts[-2]["graph_launches"]

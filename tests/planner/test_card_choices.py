@@ -109,3 +109,34 @@ def test_the_floors_that_are_checked_are_the_ones_that_are_declared():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     declared = dict(re.findall(r"(\w+)>=([\d.]+)", str(project["optional-dependencies"])))
     assert all(declared[name] == floor for name, (floor, _) in libraries.FLOORS.items())
+
+
+def test_graphs_are_chosen_for_a_long_run_that_waits_for_python_and_their_pool_fits(shaped):
+    small = shaped(LLAMA | {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 4})
+    job = {"gpu": "RTX3090", "max_length": 64, "batch_size": 4, "max_steps": 20_000}
+    chosen, plain = snugtune.plan(small, **job), snugtune.plan(small, **job, set={"cuda_graphs": False})
+    assert chosen.setup.cuda_graphs and chosen.seconds < plain.seconds / 2
+    assert chosen.peak_bytes > plain.peak_bytes and any("CUDA graphs" in each for each in chosen.reasons)
+    tight = snugtune.plan(small, **job, memory=f"{(chosen.peak_bytes + plain.peak_bytes) / 2**31:.4f}GiB")
+    assert tight.fits and not tight.setup.cuda_graphs
+    assert not snugtune.plan(small, **job | {"max_steps": 20}).setup.cuda_graphs
+
+
+def test_graphs_say_where_they_cannot_apply(shaped):
+    source = ModelSource.open(job := Job(model=str(shaped(LLAMA))))
+    (problem,) = state_problems(with_model_defaults(job, source), Machine(gpu="T4"), source, None)
+    assert not why_not(Setup(cuda_graphs=True, checkpointed_layers=2), problem)
+    for pins, words in [
+        ({"streamed_layers": 1}, "streamed layers"),
+        ({"offload_checkpoints": True, "checkpointed_layers": 1}, "offloaded checkpoints"),
+        ({"path": "stock", "attention": "sdpa"}, "needs the fast path"),
+        ({"engine": "fsdp", "processes": 2}, "fsdp sends"),
+    ]:
+        assert words in why_not(Setup(cuda_graphs=True, **pins), problem)
+    for trait, words in [
+        ("has_experts", "expert"),
+        ("has_mixers", "causal models"),
+        ("has_idle_parameters", "every"),
+    ]:
+        vars(other := replace(problem))["traits"] = replace(problem.traits, **{trait: True})
+        assert words in why_not(Setup(cuda_graphs=True), other)

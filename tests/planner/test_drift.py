@@ -22,6 +22,7 @@ CASES = {
     "stock": ({"path": "stock", "attention": "eager", "micro_batch_tokens": 400}, {}),
     "padded": ({**PADDED, "micro_batch_tokens": 400, "checkpointed_layers": 1}, {}),
     "fused attention": ({"attention": "cpu"}, {}),
+    "frames": ({"cuda_graphs": True, "micro_batch_tokens": 200}, {"dropout": 0.1}),
     "onednn": ({"matmul": "onednn"}, {}),
     "joined": ({**BF16, "join_projections": True, "micro_batch_tokens": 200}, {}),
     "fp16": ({"dtype": "fp16", "storage": "fp16"}, {}),

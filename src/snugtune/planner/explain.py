@@ -80,6 +80,10 @@ def _choices(chosen: Estimate, search: Search) -> Iterator[tuple[str, str, str]]
             f"Norms and activations are compiled, which takes about {COMPILE_SECONDS} s before the first step"
         )
         yield "compile", choice, "since the run is long enough to repay that"
+    if frames := len(problem.workload.sample(setup).frames):
+        sizes = f"{frames} sizes" if frames > 1 else "one size"
+        choice = f"Micro-batches are padded to {sizes} and replayed as CUDA graphs"
+        yield "cuda_graphs", choice, "since the card would otherwise wait for Python"
     is_split = problem.workload.sample(setup).accumulates
     reason = "the least size that is about as quick as any that fits" if is_split else "which is a whole step"
     yield "micro_batch_tokens", f"A micro-batch holds up to {setup.micro_batch_tokens:,} tokens", reason

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from snugtune.data.frames import Frame, choose_frames
 from snugtune.data.packing import Batch, Ints, deal, pack
 from snugtune.data.prepare import Prepared
 from snugtune.data.schedule import Checks, Schedule
@@ -16,6 +17,8 @@ from snugtune.spec.setup import Setup
 # A longer run is judged by this many examples' worth of its steps, and by its heaviest steps.
 _SAMPLED_EXAMPLES, _HEAVIEST_STEPS = 20_000, 20
 _MOST_STEPS_SEARCHED, _LEAST_REHEARSED = 200_000, 8
+# Each graph takes several passes to make, so a short run gets fewer.
+_LEAST_FRAMES, _MOST_FRAMES, _BATCHES_FOR_A_FRAME = 2, 8, 16
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Sample:
     # The whole run as a multiple of the typical micro-batch: in tokens, trained tokens and attention scores.
     multiples: tuple[float, float, float]
     shared_prefix: int = 0
+    # For graphs. The micro-batches above then each fill one of these exactly.
+    frames: tuple[Frame, ...] = ()
 
     def batch(self, sizes: Ints) -> Batch:
         return Batch.of_sizes(sizes, self.shared_prefix)
@@ -59,7 +64,7 @@ class Workload:
         """`sizes` may be a single row that stands for every example."""
         self.sizes, self.schedule, self.held_out, self.processes = sizes, schedule, held_out, processes
         self.shared_prefix = shared_prefix
-        self._samples: dict[tuple[int, bool, int, bool, str], Sample] = {}
+        self._samples: dict[tuple[int, bool, int, bool, str, bool], Sample] = {}
 
     @classmethod
     def of(cls, job: Job, data: Prepared) -> "Workload":
@@ -124,7 +129,14 @@ class Workload:
 
     def sample(self, setup: Setup, quick: bool = False) -> Sample:
         """A `quick` one is the largest micro-batch alone, which then stands for the typical one too."""
-        key = setup.micro_batch_tokens, setup.pads, setup.shared_prefix, quick, setup.attention
+        key = (
+            setup.micro_batch_tokens,
+            setup.pads,
+            setup.shared_prefix,
+            quick,
+            setup.attention,
+            setup.cuda_graphs,
+        )
         if key not in self._samples:
             self._samples[key] = self._sample(*key)
         return self._samples[key]
@@ -171,7 +183,9 @@ class Workload:
         others = [share for number, shares in enumerate(dealt) for share in shares[number < len(first) :]]
         return [shares[0] for shares in dealt[: len(first)]], others
 
-    def _sample(self, token_limit: int, padded: bool, shared: int, quick: bool, kernel: str) -> Sample:
+    def _sample(
+        self, token_limit: int, padded: bool, shared: int, quick: bool, kernel: str, is_framed: bool
+    ) -> Sample:
         def packed(step: Ints, shared: int = shared) -> list[Ints]:
             return [step[indices] for indices in pack(step, token_limit, padded=padded, shared=shared)]
 
@@ -181,14 +195,22 @@ class Workload:
         (first, heavy), (whole_steps, _, tokens) = self._shares, self._steps
         usual = [batch for step in first for batch in packed(step)]
         every = usual + [batch for step in heavy for batch in packed(step)]
-        figures = np.hstack(
-            [measured(every), [(0, 0, 0) if quick else _padding(each, kernel) for each in every]]
-        )
+        count = len(usual) * tokens / sum(int(step[:, 0].sum()) for step in whole_steps)
+        accumulates, frames = len(every) > len(first) + len(heavy), list[Frame]()
+        if is_framed:
+            most = min(_MOST_FRAMES, max(_LEAST_FRAMES, int(count) // _BATCHES_FOR_A_FRAME))
+            frames, taken = choose_frames(every, self.sizes, most, kernel == "flash")
+            full, order = [each.sizes() for each in frames], [*taken, *range(len(frames))]
+            every = [full[number] for number in order]
+            figures = np.hstack([measured(full), [_rectangles(each, kernel) for each in frames]])[order]
+        else:
+            figures = np.hstack(
+                [measured(every), [(0, 0, 0) if quick else _padding(each, kernel) for each in every]]
+            )
         mean = figures[: len(usual), :4].mean(0)
         typical = int(np.argmin(np.abs(figures[: len(usual), :4] / mean - 1) @ [4, 1, 1, 1]))
-        count = len(usual) * tokens / sum(int(step[:, 0].sum()) for step in whole_steps)
-        accumulates, worst = len(every) > len(first) + len(heavy), _heaviest(figures)
-        if 1 < count < _LEAST_REHEARSED and len(every) > 1 and not (accumulates or quick):
+        worst = _heaviest(figures)
+        if 1 < count < _LEAST_REHEARSED and len(every) > 1 and not (accumulates or quick or is_framed):
             # With no rehearsal, the first step's batch never meets the optimizer's state.
             typical, worst = 0, [index + 1 for index in _heaviest(figures[1:])]
         held_out = None if self.held_out is None or quick else packed(self.held_out, 0)
@@ -204,6 +226,7 @@ class Workload:
             micro_batches=count,
             multiples=(multiples[0], multiples[1], multiples[2]),
             shared_prefix=shared,
+            frames=tuple(frames),
         )
 
 
@@ -225,6 +248,16 @@ def _padding(sizes: Ints, kernel: str) -> tuple[int, int, int]:
     # Some models embed padded rows, which matters only where nearly all of them is padding.
     rows = len(sizes) * int(sources.max() + targets.max())
     return sum(slots), sum(scores), rows * (rows > 8 * int(sizes[:, 0].sum()))
+
+
+def _rectangles(frame: Frame, kernel: str) -> tuple[int, int, int]:
+    """As `_padding`, for a frame, whose attention pads every example to the longest."""
+    slots = frame.examples * (frame.longest + frame.longest_source)
+    return (
+        slots * (kernel != "flash"),
+        slots * max(frame.longest, frame.longest_source) * (kernel != "flash"),
+        0,
+    )
 
 
 def _measure(sizes: Ints, padded: bool, shared: int = 0) -> tuple[float, ...]:

@@ -63,6 +63,8 @@ class Setup(Spec):
     mixer: Literal["plain", "fla"] = "plain"
     # Whether norms, activations and rotary positions go through torch.compile.
     compile: bool = False
+    # Whether micro-batches are padded to a few sizes, for each of which a CUDA graph is replayed.
+    cuda_graphs: bool = False
     # Whether queries, keys and values are one product, and gate and up another.
     join_projections: bool = False
     # Tokens that every example begins with, which a micro-batch computes once.

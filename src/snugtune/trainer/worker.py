@@ -4,8 +4,11 @@ import contextlib
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
+from snugtune.data.frames import Frame
+from snugtune.data.packing import Batch
 from snugtune.data.prepare import Prepared
 from snugtune.machine.budget import Budget, is_out_of_memory
 from snugtune.models.assemble import assemble
@@ -22,6 +25,7 @@ from snugtune.spec.results import Emit
 from snugtune.step.engines.building import build_engine
 from snugtune.step.engines.engine import Engine
 from snugtune.step.engines.group import Fetch, Group
+from snugtune.step.graphs.capturing import drop_graphs, use_graphs
 from snugtune.trainer.checkpointer import Checkpointer
 from snugtune.trainer.checkpoints import Checkpoints
 from snugtune.trainer.draft import finishing
@@ -33,6 +37,8 @@ from snugtune.trainer.validation import Validation
 
 # Processes that pass no layer for this long, or for ten planned steps, are taken to hang.
 _LEAST_PATIENCE_SECONDS = 60
+# Their tokens fill the batches on which graphs are checked.
+_TRIAL_EXAMPLES = 64
 
 
 class Worker:
@@ -53,7 +59,9 @@ class Worker:
         with budget.kept(), torch.random.fork_rng(gpus):
             engine = self._load(device)
             budget.give_back()
-            if (sample := self._workload.sample(order.plan.setup)).is_worth_rehearsing:
+            if (sample := self._workload.sample(order.plan.setup)).frames:
+                self._capture(engine, sample.frames)
+            if sample.is_worth_rehearsing and not engine.framed:
                 self._emit(
                     "stage",
                     phase="rehearsing",
@@ -73,12 +81,23 @@ class Worker:
                 self._tell_of_kernels()
                 self._emit("stage", phase="saving", stage="Saving")
                 engine.optimizer.states.clear()
+                if engine.framed:
+                    drop_graphs(engine)
                 budget.give_back()
                 state.peak_bytes = max(state.peak_bytes, round(self._group.max(budget.peak_bytes())[0]))
                 self._save(engine, checkpointer, state)
                 if number := int(self._group.max(max(signals, default=0))[0]):
                     raise StoppedError("Stopped with the model saved.", "--resume finishes the run.", number)
         return state
+
+    def _capture(self, engine: Engine, frames: tuple[Frame, ...]) -> None:
+        """It meets the largest batch too, and so stands for the rehearsal."""
+        self._emit("stage", phase="rehearsing", stage="Capturing and checking CUDA graphs")
+        corpus = self._data.train
+        first = Batch.of(corpus, np.arange(min(len(corpus), _TRIAL_EXAMPLES)))
+        if failure := use_graphs(engine, frames, np.append(first.source, first.tokens), engine.scale.value):
+            self._tell_once("graphs-failed", f"CUDA graphs failed: {failure}", "cuda_graphs=false")
+        self._tell_of_kernels()
 
     def _tell_of_kernels(self) -> None:
         setup = self._order.plan.setup

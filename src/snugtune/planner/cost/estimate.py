@@ -29,6 +29,10 @@ HEAP_SLACK_BYTES = 30 * MIB
 _HOLES_SHARE, _HOLES_MOST_BYTES, _HOLES_SHARE_BEYOND = 0.18, 80 * MIB, 0.02
 # Batches of other lengths cut the caching allocator's blocks otherwise than the traced ones.
 _CUDA_SLACK_SHARE = 0.02
+# What the driver holds for each traced operation of a graph, outside the allocator. It is a guess.
+_GRAPH_NODE_BYTES = 2048
+# The graphs' pool can give nothing back when memory is short. With expandable segments, and without.
+_POOL_SLACK_SHARE = {True: 0.04, False: 0.16}
 CUDA_PROCESS_BYTES = 2000 * MIB
 _NCCL_BYTES, _SHARED_CODE_BYTES = 300 * MIB, 170 * MIB
 _ENGINE_CODE_BYTES = {"deepspeed": 100 * MIB}
@@ -132,8 +136,12 @@ def estimate(figures: Figures, setup: Setup, problem: Problem, interpreter_bytes
     outside = max(model + (staging if problem.is_cpu else first_use), sampling)
     modelled = {"loading and sampling": max(0, round(outside) - peak)}
     if hardware.kind == "cuda":
-        parts["activations"] += cublas_workspace_bytes(hardware)
-        modelled["allocator"] = round(max(0, figures["slack"]) + _CUDA_SLACK_SHARE * passing)
+        # Graphs are captured on a stream of their own, which gets its own workspaces.
+        parts["activations"] += cublas_workspace_bytes(hardware) * (1 + setup.cuda_graphs)
+        frames = len(problem.workload.sample(setup).frames)
+        modelled["graphs"] = round(_GRAPH_NODE_BYTES * figures["operations"] * frames)
+        share = _CUDA_SLACK_SHARE + setup.cuda_graphs * _POOL_SLACK_SHARE[hardware.expandable_segments]
+        modelled["allocator"] = round(max(0, figures["slack"]) + share * passing)
         modelled["CUDA context"] = CUDA_CONTEXT
         if setup.engine != "local":
             # The process that planned the run has looked at every card, and that leaves a context on each.

@@ -13,6 +13,8 @@ _SHARE_OF_MATMUL = {"flash": 0.7, "efficient": 0.3, "batched matmul": 0.6, "fla"
 _SVD_SHARE_OF_FP32 = {True: 0.1, False: 0.3}
 # Of the bytes that a step allocates, those that land on fresh pages when the heap may keep no holes.
 _REFAULTED_SHARE = 0.25
+# Padding a micro-batch on the host, copying it, and launching its graph.
+_REPLAY_SECONDS = 5e-4
 _ATTENTION_KINDS = ("flash", "efficient", "cpu attention", "batched matmul")
 
 
@@ -41,7 +43,9 @@ def run_seconds(tally: Tally, sample: Sample, rates: Rates, setup: Setup, is_gpu
             )
         else:
             seconds["device"] += _kernel_seconds(work, rates, is_gpu) * count * multiple
-    if not sample.is_uniform:
+    if setup.cuda_graphs:
+        seconds["host"] = _REPLAY_SECONDS * sample.micro_batches
+    elif not sample.is_uniform:
         # oneDNN compiles code for each shape of product that it has not seen.
         shapes = {
             work

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from snugtune.machine.detect import has_flash_kernel, why_no_compiler
 from snugtune.machine.libraries import why_no_bitsandbytes, why_no_fla
+from snugtune.models.t5 import T5_TYPES
 from snugtune.ops.loss import HeadFormula
 from snugtune.planner.problem import Problem
 from snugtune.planner.search.engines import why_not_engine
@@ -17,12 +18,13 @@ _FAST_PATH_ONLY = (
     "compile",
     "join_projections",
     "shared_prefix",
+    "cuda_graphs",
 )
 
 
 def why_not(setup: Setup, problem: Problem) -> str | None:
     rules = (_path, _precision, _quantization, _optimizer, _attention, _shortcuts, _placement, why_not_engine)
-    return next((reason for rule in rules for reason in rule(setup, problem)), None)
+    return next((reason for rule in (_graphs, *rules) for reason in rule(setup, problem)), None)
 
 
 def _path(setup: Setup, problem: Problem) -> Iterator[str]:
@@ -184,3 +186,26 @@ def _placement(setup: Setup, problem: Problem) -> Iterator[str]:
         yield "offload_checkpoints needs checkpointed layers"
     if setup.allocator == "lean" and not problem.is_cpu:
         yield "the lean allocator is for a CPU"
+
+
+def _graphs(setup: Setup, problem: Problem) -> Iterator[str]:
+    if not setup.cuda_graphs:
+        return
+    traits = problem.traits
+    if problem.hardware.kind != "cuda":
+        yield "CUDA graphs need an NVIDIA card"
+    if setup.engine != "local":
+        yield f"CUDA graphs cannot replay what {setup.engine} sends between processes"
+    if setup.streamed_layers or setup.offload_checkpoints:
+        yield "CUDA graphs cannot replay the copies of streamed layers or of offloaded checkpoints"
+    if setup.update_in_backward:
+        yield "CUDA graphs cannot replay an update during backward"
+    if setup.shared_prefix:
+        yield "CUDA graphs compute a shared prefix for each example"
+    if traits.has_experts:
+        yield "CUDA graphs need fixed shapes, and an expert's tokens differ from batch to batch"
+    if traits.has_idle_parameters:
+        yield "CUDA graphs need every batch to pass through every parameter"
+    is_packed_decoder = traits.attends_only and traits.needs and not problem.source.is_seq2seq
+    if not (is_packed_decoder or problem.source.config.model_type in T5_TYPES):
+        yield "CUDA graphs are for T5, and for causal models in which our attention alone links the tokens"

@@ -182,6 +182,7 @@ def _is_onednn_quicker(problem: Problem) -> bool:
 def _shortcuts(fields: dict[str, Any], problem: Problem) -> dict[str, Any]:
     """The fast path's choices that cost nothing where they apply."""
     setup, shared = Setup.model_validate(problem.pins | fields), problem.workload.shared_prefix
+    shared *= not setup.cuda_graphs
     return {
         "norm": "cuda" if problem.hardware.kind == "cuda" else "plain",
         "mixer": "plain" if why_no_fla_here(setup, problem) else "fla",

@@ -37,6 +37,8 @@ class Recorder(TorchDispatchMode):
         # Numbers as they are allocated, and their complements as they are freed.
         self.events: list[int] = []
         self.work: Counter[tuple[str, OpCost]] = Counter()
+        # Values that the model's own code asked for, which a card would have to be waited for.
+        self.waits = 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -66,6 +68,7 @@ class Recorder(TorchDispatchMode):
             and args[0].dtype == torch.bool
         ):
             # transformers asks whether a mask hides nothing, to skip it. The worst case keeps it.
+            self.waits += 1
             return False
         key = (func, _signature(args), _signature(tuple(kwargs.items())))
         known = _known.get(key)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from snugtune.data.frames import Frame
 from snugtune.data.packing import Batch
 from snugtune.models.assemble import assemble
 from snugtune.models.network import Network
@@ -21,6 +22,7 @@ from snugtune.planner.workload import Sample
 from snugtune.spec.collector import collector_paused
 from snugtune.spec.job import Job
 from snugtune.spec.setup import Setup
+from snugtune.step.graphs.passes import FramedPasses
 from snugtune.step.step import Step
 
 # A label from `ops.labels`, what was done under it, and how often.
@@ -97,6 +99,10 @@ def record(step: Step, sample: Sample, allocator: Allocator | None = None) -> Tr
     # When cyclic garbage goes is chance, and the collector would take a third of the time.
     try:
         with collector_paused(), recorder:
+            if sample.frames:
+                # A frame that holds another is the larger, so each batch takes its own.
+                frames = sorted({Frame.of(each) for each in (sample.typical, *sample.worst)}, key=sum)
+                step.framed = FramedPasses(network, trained, frames)
             if not worst:
                 enter("update")
                 step.prime(with_gradients=sample.accumulates)
@@ -108,7 +114,9 @@ def record(step: Step, sample: Sample, allocator: Allocator | None = None) -> Tr
                 step.update(gradient_factor=0.5)
                 recorder.claim(step.optimizer.state_tensors(), "optimizer")
             recorder.work = Counter()
-            step.optimizer.states.clear()
+            # With graphs, a check during training must fit beside their pool and the optimizer's state.
+            if not sample.frames:
+                step.optimizer.states.clear()
             if sample.held_out is not None:
                 with torch.no_grad():
                     network.eval()(Batch.of_sizes(sample.held_out))
@@ -123,7 +131,8 @@ def record(step: Step, sample: Sample, allocator: Allocator | None = None) -> Tr
         peaks=memory.peaks,
         parts=memory.parts,
         counts=sizes_of(step)
-        | {"slack": memory.cuda_slack(allocator == "expandable") if allocator else 0}
+        | {"slack": memory.cuda_slack(allocator == "expandable", bool(sample.frames)) if allocator else 0}
+        | {"waits": recorder.waits}
         | {"pinned bytes": memory.pinned_peak}
         | {"pinned weight bytes": sum(pinned_bytes(each.nbytes) for each in network.weights_on_host)}
         | {f"moment:{name}": size for name, size in memory.moments.items()},
