@@ -9,7 +9,10 @@ from tiny import assert_same, has_flash, loss_and_gradients, make_corpus, make_s
 import snugtune
 from snugtune.data.frames import Frame
 from snugtune.data.packing import Batch
+from snugtune.inference.generation import replaying
+from snugtune.inference.generation.decoding import Decoder
 from snugtune.models.framed import FramedBatch
+from snugtune.ops.graphs import captured
 from snugtune.spec.setup import Setup
 from snugtune.step.graphs.capturing import use_graphs
 from snugtune.trainer import worker
@@ -107,7 +110,7 @@ def test_a_graph_that_cannot_be_trusted_leaves_the_plain_step(one_layer, spoil, 
     spoil(step.network)
     torch.manual_seed(0)
     plain = loss_and_gradients(step, corpus := make_corpus(SHAPES, False))
-    assert words in use_graphs(step, FRAMES[False][1:], TOKENS, 1)
+    assert words in use_graphs(step, FRAMES[False][1:], TOKENS, 1).message
     assert step.framed is None
     assert all(each["segment_pool_id"] == (0, 0) for each in torch.cuda.memory_snapshot())
     torch.manual_seed(0)
@@ -167,3 +170,32 @@ def test_a_run_with_graphs_goes_on_leaner_after_running_out_of_memory(train, one
     assert codes_of(starved) & {"out-of-memory", "graphs-failed"} == {"out-of-memory"}
     assert starved.plan.setup.cuda_graphs and starved.plan.peak_tensor_bytes < plain.plan.peak_tensor_bytes
     assert starved.losses == pytest.approx(plain.losses, rel=2e-4)
+
+
+@pytest.mark.parametrize(("family", "beams"), [("one layer", 1), slow("flan-t5", 1), slow("mistral", 3)])
+def test_replayed_decoding_gives_the_plain_answers(tiny_model, one_layer, monkeypatch, family, beams):
+    def counted(*arguments):
+        replay = captured(*arguments)
+        return lambda: replays.append(replay())
+
+    model, replays = one_layer if family == "one layer" else tiny_model(family), []
+    monkeypatch.setattr(replaying, "captured", counted)
+    monkeypatch.setattr(replaying, "STEPS_OF_A_GRAPH", 4)
+    plain = generate(model, False, beams=beams)
+    assert not replays
+    graphed = generate(model, True, beams=beams)
+    assert graphed.texts == plain.texts and not graphed.findings and len(replays) >= 10
+
+
+def test_a_wrong_decoding_graph_gives_a_finding_and_the_plain_answers(one_layer, monkeypatch):
+    def spoiled(self, tokens, rows, own=Decoder.fixed_inputs):
+        return own(self, [token + 1 for token in tokens], rows)
+
+    monkeypatch.setattr(Decoder, "fixed_inputs", spoiled)
+    plain, graphed = generate(one_layer, False), generate(one_layer, True)
+    assert graphed.texts == plain.texts and codes_of(graphed) == {"graphs-failed"}
+
+
+def generate(model, with_graphs, **options):
+    pins = {"cuda_graphs": with_graphs, "dtype": "fp32"}
+    return snugtune.generate(model, ["Count from 70.", "Hi"], max_new_tokens=16, set=pins, **options)

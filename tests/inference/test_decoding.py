@@ -219,3 +219,20 @@ def test_the_traced_peak_of_generation_is_the_real_one(tiny_model, family, setup
         for name, files in (("meta", None), ("cpu", Checkpoint(job.model)))
     )
     assert traced == real > 0
+
+
+@pytest.mark.parametrize("family", ["flan-t5", "mistral"])
+@torch.no_grad()
+def test_a_step_of_fixed_shapes_gives_the_same_logits(tiny_model, family):
+    generator = generator_of(tiny_model(family))
+    plain, fixed = (Decoder.of(generator.network, generator.devices, 6, 9) for _ in range(2))
+    plain.start(PROMPTS), fixed.start(PROMPTS)
+    count, columns = 6, fixed.column + 8
+    for step in range(7):
+        if rows := {2: [0, 5, 2, 3, 4], 4: [3, 3, 0, 1]}.get(step):
+            plain.keep(rows), fixed.keep(rows)
+            count = len(rows)
+        tokens = [7 + 9 * step + row for row in range(count)]
+        logits = fixed.fixed_step(torch.from_numpy(fixed.fixed_inputs(tokens, 6)), columns)
+        fixed.steps += 1
+        torch.testing.assert_close(logits[:count], plain.advance(tokens), atol=1e-4, rtol=1e-4)

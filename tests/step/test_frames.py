@@ -11,8 +11,9 @@ from snugtune.data.frames import Frame, choose_frames, fitted
 from snugtune.data.packing import Batch
 from snugtune.models.framed import padded
 from snugtune.ops.attention import pattern
+from snugtune.ops.graphs import GraphError
 from snugtune.spec.setup import Setup
-from snugtune.step.graphs.checking import GraphError, Outcome, nudged, trial_batch
+from snugtune.step.graphs.checking import Outcome, nudged, trial_batch
 from snugtune.step.graphs.passes import FramedPasses
 
 SHAPES = [(9, 6), (3, 11), (1, 1), (14, 2), (6, 6)]

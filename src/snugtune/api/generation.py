@@ -158,6 +158,7 @@ class Conversation:
             reasoning=reasoning,
             hit_limit=hit_limit,
             peak_bytes=peak_bytes,
+            findings=generator.findings,
         )
 
     def _ids(self, messages: list[Message]) -> Ints:

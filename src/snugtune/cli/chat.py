@@ -8,7 +8,7 @@ from typing import Any
 
 from snugtune.api.generation import Conversation, Prompt
 from snugtune.cli.streams import open_console, stdout_kept_clean
-from snugtune.cli.text import plain
+from snugtune.cli.text import finding_text, plain
 from snugtune.data.prompting import needed_fields
 from snugtune.data.records import Message
 from snugtune.spec.encodings import decoded
@@ -47,6 +47,8 @@ def converse(model: str, prompt: Prompt | None, options: dict[str, Any], as_json
             print(file=output, flush=True)
             raise
         print(file=output, flush=True)
+        for finding in result.findings:
+            open_console(stderr=True).print(finding_text(finding))
         if result.hit_limit:
             _say("note: The answer was cut at the limit. --max-new-tokens raises it.")
         return result.text

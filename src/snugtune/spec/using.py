@@ -79,6 +79,7 @@ class Generation(Spec):
     # Answers that the limit on new tokens cut short.
     hit_limit: int
     peak_bytes: int
+    findings: tuple[Finding, ...] = ()
 
 
 class Export(Spec):

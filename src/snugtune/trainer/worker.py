@@ -96,7 +96,7 @@ class Worker:
         corpus = self._data.train
         first = Batch.of(corpus, np.arange(min(len(corpus), _TRIAL_EXAMPLES)))
         if failure := use_graphs(engine, frames, np.append(first.source, first.tokens), engine.scale.value):
-            self._tell_once("graphs-failed", f"CUDA graphs failed: {failure}", "cuda_graphs=false")
+            self._emit("finding", finding=failure)
         self._tell_of_kernels()
 
     def _tell_of_kernels(self) -> None:

@@ -164,6 +164,8 @@ class Evaluator:
                     phase="evaluating",
                     stage=f"The {which} model has answered {len(found):,} of {len(self._questions):,}",
                 )
+        for finding in generator.findings:
+            self._tell(finding)
         answers = [found[number] for number in range(len(found))]
         texts = [self._saved.prompter.read(ids)[1] for ids in answers]
         asked = zip(self._questions, answers, strict=True)

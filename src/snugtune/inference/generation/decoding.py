@@ -30,12 +30,12 @@ class Decoder(ABC):
     def __init__(self, network: Any, devices: Sequence[Device], rows: int, limit: int) -> None:
         self._backbone, self._head = network.backbone, network.head
         self._runtime, self._devices = network.runtime, devices
-        self._rows, self._limit = rows, limit
+        self._rows, self.limit = rows, limit
         # Flash attention takes no bias, and plain operations would round the scores to 16 bits.
         self._kernel = kernels.KERNELS.get(self._runtime.setup.attention, kernels.efficient)
         # Of the prompt of each sequence that is still going, and of the longest at the start.
         self._lengths, self._width = np.zeros(0, np.int64), 0
-        self._steps = 0
+        self.steps = 0
         self.caches: list[Cache] = []
 
     @staticmethod
@@ -52,6 +52,25 @@ class Decoder(ABC):
     def advance(self, tokens: Sequence[int]) -> Tensor:
         """Appends a token to each sequence, and gives the logits of the next."""
 
+    @property
+    @abstractmethod
+    def column(self) -> int:
+        """Of the caches, for the next token."""
+
+    def fixed_inputs(self, tokens: Sequence[int], rows: int) -> Ints:
+        """For each row: its next token, that token's position and column, and its prompt's first column.
+
+        Rows beyond the tokens are idle.
+        """
+        inputs = np.zeros((4, rows), np.int64)
+        inputs[[0, 1, 3], : len(tokens)] = tokens, self._lengths + self.steps, self._width - self._lengths
+        inputs[2] = self.column
+        return inputs
+
+    @abstractmethod
+    def fixed_step(self, inputs_4B: Tensor, columns: int) -> Tensor:
+        """As `advance`, over so many columns and with nothing taken from the host. It counts no step."""
+
     def keep(self, rows: Sequence[int]) -> None:
         """Goes on with these sequences, in this order. Those that stay in their place cost nothing."""
         sources = np.array(rows, np.int64)
@@ -60,7 +79,7 @@ class Decoder(ABC):
         if len(targets):
             moves = self._runtime.device.put(sources[targets]), self._runtime.device.put(targets)
             for cache in self.caches:
-                cache.move(*moves, used=self._width + self._steps)
+                cache.move(*moves, used=self._width + self.steps)
 
     def _micro_batches(self, prompts: Sequence[Ints]) -> list[tuple[Ints, Ints, Ints, Ints]]:
         """For each: its prompts' rows, its tokens end to end, and each token's row and column."""
@@ -104,53 +123,70 @@ class _CausalDecoder(Decoder):
         return self._head.logits(last_BD[self._runtime.device.put(order)])
 
     def advance(self, tokens: Sequence[int]) -> Tensor:
-        positions = self._lengths + self._steps
-        self._steps += 1
-        bias = functools.cache(lambda window: self._hiding(self._width + self._steps, window))
+        positions = self._lengths + self.steps
+        self.steps += 1
+        bias = functools.cache(lambda window: self._hiding(self._width + self.steps, window))
         hidden_BD = self._run(
-            np.array(tokens, np.int64),
-            positions,
+            self._runtime.device.put(np.array([tokens, positions], np.int64)),
             lambda cache, window, _: Recalling(cache, self._kernel, bias(window)),
         )
         return self._head.logits(hidden_BD)
+
+    @property
+    def column(self) -> int:
+        return self._width + self.steps
+
+    def fixed_step(self, inputs_4B: Tensor, columns: int) -> Tensor:
+        column_1, place_S = inputs_4B[2, :1], self._runtime.device.arange(0, columns)
+
+        @functools.cache
+        def bias(window: int | None) -> Tensor:
+            first_B111 = inputs_4B[3].maximum(column_1 + 1 - (window or columns))[:, None, None, None]
+            is_hidden = (place_S < first_B111) | (place_S > column_1)
+            return kernels.aligned(self._runtime.patterns.hiding(is_hidden))
+
+        return self._head.logits(
+            self._run(
+                inputs_4B, lambda cache, window, _: Recalling(cache, self._kernel, bias(window), column_1)
+            )
+        )
 
     def _read(self, rows: Ints, tokens: Ints, token_rows: Ints, columns: Ints) -> Tensor:
         lengths = self._lengths[rows]
         causal = functools.cache(lambda device, window: self._patterns(device).causal(lengths, window))
         places = functools.cache(lambda device: (device.put(token_rows), device.put(columns)))
         return self._run(
-            tokens,
-            positions_of(lengths),
+            self._runtime.device.put(np.stack([tokens, positions_of(lengths)])),
             lambda cache, window, device: Filling(causal(device, window), cache, *places(device)),
             np.cumsum(lengths) - 1,
         )
 
     def _run(
         self,
-        tokens: Ints,
-        positions: Ints,
+        inputs_2T: Tensor,
         make: Callable[[Cache, int | None, Device], Pattern],
         wanted: Ints | None = None,
     ) -> Tensor:
+        """The inputs begin with the tokens and their positions."""
         home, calls = self._runtime.device, itertools.count()
         devices = {each.torch: each for each in self._devices}
 
         def pattern(site: AttentionSite) -> Pattern:
             # A cache for each call, since some models pass through a layer more than once.
             if (number := next(calls)) == len(self.caches):
-                self.caches.append(Cache(self._rows, self._width + self._limit))
+                self.caches.append(Cache(self._rows, self._width + self.limit))
             return _WhereItRuns(
                 lambda here: make(self.caches[number], site.reach.window, devices.get(here, home))
             )
 
-        inputs = {"input_ids": home.put(tokens[None]), "position_ids": home.put(positions[None])}
+        inputs = {"input_ids": inputs_2T[:1], "position_ids": inputs_2T[1:2]}
         return self._backbone.run(Context(pattern), wanted, **inputs)
 
 
 class _T5Decoder(Decoder):
     def start(self, prompts: Sequence[Ints]) -> Tensor:
         batches, blocks = self._micro_batches(prompts), self._backbone.decoder.blocks
-        self._own = [Cache(self._rows, self._limit) for _ in blocks]
+        self._own = [Cache(self._rows, self.limit) for _ in blocks]
         self._cross = [Cache(self._rows, self._width) for _ in blocks]
         self.caches = self._own + self._cross
         self._decoder_devices = self._devices[-len(blocks) :]
@@ -159,20 +195,42 @@ class _T5Decoder(Decoder):
             for block, cache, device in zip(blocks, self._cross, self._decoder_devices, strict=True):
                 k_THD, v_THD = block.cross.project(encoded_TD.to(device.torch))
                 cache.write(k_THD, v_THD, device.put(token_rows), device.put(columns))
-        self._by_distance_HN = self._backbone.decoder.by_distance(self._limit).to(self._runtime.dtype)
+        self._by_distance_HN = self._backbone.decoder.by_distance(self.limit).to(self._runtime.dtype)
         return self.advance([self._backbone.start_id] * len(prompts))
 
     def advance(self, tokens: Sequence[int]) -> Tensor:
+        self.steps += 1
+        own_bias = self._by_distance_HN[None, :, None, self.limit - self.steps : self.limit].contiguous()
+        return self._step(
+            self._runtime.device.put(np.array(tokens, np.int64)), own_bias, self._hiding(self._width)
+        )
+
+    @property
+    def column(self) -> int:
+        return self.steps
+
+    def fixed_step(self, inputs_4B: Tensor, columns: int) -> Tensor:
+        arange, hiding, column_1 = (
+            self._runtime.device.arange,
+            self._runtime.patterns.hiding,
+            inputs_4B[2, :1],
+        )
+        distance_S = arange(0, columns) - column_1
+        own_HS = self._by_distance_HN.index_select(1, distance_S + self.limit - 1) + hiding(distance_S > 0)
+        cross_B11S = hiding(arange(0, self._width) < inputs_4B[3, :, None, None, None])
+        biases = kernels.aligned(own_HS[None, :, None]), kernels.aligned(cross_B11S)
+        return self._step(inputs_4B[0], *biases, column_1)
+
+    def _step(
+        self, tokens_B: Tensor, own_bias: Tensor, cross_bias: Tensor, column_1: Tensor | None = None
+    ) -> Tensor:
         backbone, home = self._backbone, self._runtime.device
-        self._steps += 1
-        own_bias = self._by_distance_HN[None, :, None, self._limit - self._steps : self._limit].contiguous()
-        cross_bias = self._hiding(self._width)
-        hidden_BD = backbone.embedding(home.put(np.array(tokens, np.int64))).to(self._runtime.residual_dtype)
+        hidden_BD = backbone.embedding(tokens_B).to(self._runtime.residual_dtype)
         layers = zip(backbone.decoder.blocks, self._own, self._cross, self._decoder_devices, strict=True)
         for block, own, cross, device in layers:
             hidden_BD = block.step(
                 hidden_BD.to(device.torch),
-                Recalling(own, self._kernel, own_bias),
+                Recalling(own, self._kernel, own_bias, column_1),
                 Recalling(cross, self._kernel, cross_bias),
             )
         return self._head.logits(backbone.scaled(backbone.decoder.norm(hidden_BD.to(home.torch))))

@@ -11,11 +11,13 @@ import torch
 
 from snugtune.data.packing import Ints
 from snugtune.inference.generation.decoding import Decoder
+from snugtune.inference.generation.replaying import Graphs, Replaying
 from snugtune.inference.generation.search import Asked, chooser, search_beams, search_each
 from snugtune.inference.generation.stock_search import can_be_padded, search_stock
 from snugtune.models.generation_config import Rules, Settings
 from snugtune.models.network import Network
 from snugtune.ops.device import Device
+from snugtune.spec.findings import Finding
 from snugtune.spec.model_facts import ModelFacts
 from snugtune.spec.using import Decoding
 
@@ -48,6 +50,12 @@ class Generator:
     stop_ids: tuple[int, ...]
     # The model's generation config.
     settings: Settings = field(default_factory=dict)
+    # Where decoding steps are replayed.
+    graphs: Graphs | None = None
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return (self.graphs.failure,) if self.graphs and self.graphs.failure else ()
 
     def answers(
         self, prompts: Sequence[Ints], decoding: Decoding, on_token: OnToken | None = None
@@ -94,7 +102,8 @@ class Generator:
             with self.network.backbone.own_forward():
                 return search_stock(self.network, asked, self.stop_ids, beams, self.settings, on_token)
         limit = max(each.limit for each in asked)
-        decoder = Decoder.of(self.network, self.devices, len(asked) * beams, limit)
+        plain = Decoder.of(self.network, self.devices, len(asked) * beams, limit)
+        decoder = Replaying(plain, self.network.runtime, self.graphs) if self.graphs else plain
         if beams > 1:
             return search_beams(decoder, asked, self.stop_ids, beams, self.settings)
         return search_each(decoder, asked, self.stop_ids, on_token)

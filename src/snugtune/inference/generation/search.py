@@ -9,6 +9,7 @@ from torch import Tensor
 
 from snugtune.data.packing import Ints
 from snugtune.inference.generation.decoding import Decoder
+from snugtune.inference.generation.replaying import Replaying
 from snugtune.models.generation_config import Rules, Settings, warpers
 from snugtune.spec.errors import SnugtuneError
 from snugtune.spec.using import Decoding
@@ -63,7 +64,7 @@ def next_tokens(logits_BV: Tensor, asked: Sequence[Asked], answers: Sequence[lis
 
 
 def search_each(
-    decoder: Decoder,
+    decoder: Decoder | Replaying,
     asked: Sequence[Asked],
     stop_ids: Collection[int],
     on_token: Callable[[list[int]], None] | None = None,
@@ -94,7 +95,11 @@ def search_each(
 
 
 def search_beams(
-    decoder: Decoder, asked: Sequence[Asked], stop_ids: Collection[int], width: int, settings: Settings
+    decoder: Decoder | Replaying,
+    asked: Sequence[Asked],
+    stop_ids: Collection[int],
+    width: int,
+    settings: Settings,
 ) -> list[list[int]]:
     """As transformers does it: the best log-probability wins, over the length to the power of `length_penalty`."""
     power = 1.0 if settings.get("length_penalty") is None else settings["length_penalty"]

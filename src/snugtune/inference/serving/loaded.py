@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from snugtune.inference.generation.generate import Generator
+from snugtune.inference.generation.replaying import Graphs
 from snugtune.inference.saved import Saved
 from snugtune.inference.serving.footprint import Demand
 from snugtune.inference.serving.placement import devices_to_share
@@ -24,7 +25,7 @@ from snugtune.spec.units import format_size
 
 # Of a run's own pins, those that say how its model must be computed.
 _INHERITED_PINS = ("path", "dtype", "storage")
-_PINS = (*_INHERITED_PINS, "attention", "matmul", "streamed_layers", "stream_from")
+_PINS = (*_INHERITED_PINS, "attention", "matmul", "streamed_layers", "stream_from", "cuda_graphs")
 
 
 def deployment_of(saved: Saved, machine: Machine, may_split: bool = False) -> Deployment:
@@ -43,6 +44,8 @@ def inherited_pins(saved: Saved) -> dict[str, Any]:
     inherited = {key: pins[key] for key in _INHERITED_PINS if key in pins}
     if saved.request and saved.request.earlier_setup and saved.request.earlier_setup.fp32_residual:
         inherited["fp32_residual"] = True
+    if pins.get("cuda_graphs") is False:
+        inherited["cuda_graphs"] = False
     if inherited.get("path") == "stock" or pins.get("autocast") or pins.get("attention") in ("sdpa", "eager"):
         return {**inherited, "path": "stock"}
     return inherited
@@ -124,9 +127,15 @@ class PlannedModel:
             network.backbone.place(layer_devices)
             heap.release()
             network.requires_grad_(False).eval()
-            saved = self.saved
+            saved, graphs = self.saved, Graphs() if serving.setup.cuda_graphs else None
             yield Generator(
-                network, layer_devices, serving.batching, source.facts, saved.stop_ids, saved.generation
+                network,
+                layer_devices,
+                serving.batching,
+                source.facts,
+                saved.stop_ids,
+                saved.generation,
+                graphs,
             )
 
     def peak_bytes(self) -> int:

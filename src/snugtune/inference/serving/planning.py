@@ -11,6 +11,7 @@ from snugtune.data.packing import Ints
 from snugtune.data.schedule import Schedule
 from snugtune.inference.generation.generate import Batching
 from snugtune.inference.serving.footprint import Demand, Footprint
+from snugtune.inference.serving.graphing import pool_bytes, share_of_launches
 from snugtune.inference.serving.placement import Needs, place
 from snugtune.inference.serving.placing import Placement
 from snugtune.machine import heap, host
@@ -18,9 +19,11 @@ from snugtune.machine.allocator import CUDA_CONTEXT, MIB
 from snugtune.models.source import ModelSource
 from snugtune.planner.cost import estimate
 from snugtune.planner.problem import Problem
+from snugtune.planner.search.limits import why_not
 from snugtune.planner.search.variants import matmul_rate, usable_dtypes, variants
 from snugtune.planner.trace.recorder import forget_operations
 from snugtune.planner.workload import Workload
+from snugtune.spec.errors import InputError
 from snugtune.spec.hardware import Hardware, Rates
 from snugtune.spec.job import Job
 from snugtune.spec.setup import DTYPE_BYTES, Setup
@@ -33,6 +36,8 @@ _CHUNK_LOGITS, _TILE = 2**23, 512
 # Holes between the tensors that come and go, in either allocator.
 _HOLES_SHARE = 0.25
 _LAUNCHES_PER_LAYER = 120
+# Graphs must at least take a step down to this share of its time.
+_WORTH_GRAPHS = 0.7
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,8 @@ def plan_serving(
     source: ModelSource, job: Job, new_token_ids: tuple[int, ...], demand: Demand, deployment: Deployment
 ) -> Serving:
     """The quickest way that fits, or else the leanest."""
+    if deployment.pins.get("cuda_graphs"):
+        deployment = replace(deployment, pins={"streamed_layers": 0} | deployment.pins)
     pins = {
         key: value for key, value in deployment.pins.items() if key not in ("streamed_layers", "stream_from")
     }
@@ -105,6 +112,7 @@ def plan_serving(
             serving = _placed(
                 footprint.needs(demand, setup, batching), setup, batching, footprint, problem, deployment
             )
+            serving = _graphed(serving, demand, footprint, problem)
             passes = math.ceil(demand.scored[:, 0].sum() / setup.micro_batch_tokens)
             seconds = passes * serving.pass_seconds
             options.append(
@@ -195,13 +203,29 @@ def _placed(
     )
 
 
-def _pass_seconds(setup: Setup, footprint: Footprint, streamed_bytes: int, problem: Problem) -> float:
+def _graphed(serving: Serving, demand: Demand, footprint: Footprint, problem: Problem) -> Serving:
+    """With decoding steps replayed as CUDA graphs, if that is pinned, or is quicker and fits."""
+    setup, pinned = serving.setup.model_copy(update={"cuda_graphs": True}), problem.pins.get("cuda_graphs")
+    if pinned is False or not len(demand.prompts):
+        return serving
+    if reason := why_not(setup, problem) or any(serving.peak_bytes[1:]) * "CUDA graphs need one card":
+        if pinned:
+            raise InputError(f"That setup cannot run: {reason}.", "Leave out: --set cuda_graphs=true")
+        return serving
+    peak = serving.peak_bytes[0] + pool_bytes(setup, serving.batching, demand, footprint, problem)
+    seconds = _pass_seconds(setup, footprint, 0, problem, share_of_launches(demand.limit))
+    graphed = replace(serving, setup=setup, peak_bytes=(peak, *serving.peak_bytes[1:]), pass_seconds=seconds)
+    return graphed if pinned or (graphed.fits and seconds < _WORTH_GRAPHS * serving.pass_seconds) else serving
+
+
+def _pass_seconds(
+    setup: Setup, footprint: Footprint, streamed_bytes: int, problem: Problem, launched_share: float = 1
+) -> float:
     """Modelled: every weight is read, and one that is cast or dequantized is written and read again."""
     rates, is_converted = problem.rates, setup.quantize != "none" or setup.storage != setup.dtype
     moved = footprint.weight_bytes + 2 * is_converted * footprint.numbers * DTYPE_BYTES[setup.dtype]
-    seconds = (
-        moved / rates.memory_bytes + problem.source.layer_count * _LAUNCHES_PER_LAYER * rates.launch_seconds
-    )
+    launches = launched_share * problem.source.layer_count * _LAUNCHES_PER_LAYER
+    seconds = moved / rates.memory_bytes + launches * rates.launch_seconds
     seconds += (setup.quantize == "nf4") * footprint.numbers * rates.extra_seconds.get("dequantize", 0)
     seconds += streamed_bytes / (rates.disk_bytes if setup.stream_from == "disk" else rates.link_bytes)
     # An encoder, which is about half of its model, runs once for a whole answer.

@@ -53,10 +53,15 @@ class Recalling:
     cache: Cache
     kernel: Kernel
     bias: Tensor
+    # For a graph, whose bias has columns to spare: the token's own.
+    column_1: Tensor | None = None
 
     def attend(self, q_THD: Tensor, k_THD: Tensor, v_THD: Tensor, scoring: Scoring) -> Tensor:
-        """The token's own key and value go into the last of those columns."""
-        self.cache.write(k_THD, v_THD, slice(len(q_THD)), self.bias.shape[-1] - 1)
+        """The token's own key and value go into its column, which is otherwise the last of those."""
+        if self.column_1 is None:
+            self.cache.write(k_THD, v_THD, slice(len(q_THD)), self.bias.shape[-1] - 1)
+        else:
+            self.cache.write(k_THD[:, :, None], v_THD[:, :, None], slice(len(q_THD)), self.column_1)
         return self.recall(q_THD, scoring)
 
     def recall(self, q_BHD: Tensor, scoring: Scoring) -> Tensor:

@@ -4,27 +4,26 @@ Dropout's masks depend on shapes, so the proof has two links. Without dropout, t
 plain step gives. With it, and from the same seed, the replay must give what the padded pass gives.
 """
 
-import contextlib
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 
 from snugtune.data.frames import Frame
 from snugtune.data.packing import Ints
 from snugtune.ops.device import make_workspaces
-from snugtune.spec.collector import collector_paused
-from snugtune.step.graphs.checking import GraphError, Outcome, nudged, trial_batch
+from snugtune.ops.graphs import GraphError, captured, finding_of, give_back
+from snugtune.spec.findings import Finding
+from snugtune.step.graphs.checking import Outcome, nudged, trial_batch
 from snugtune.step.graphs.passes import FramedPasses
 from snugtune.step.step import Step
 
 _LEAST_LOSS_SCALE = 2**-8
 
 
-def use_graphs(step: Step, frames: Sequence[Frame], tokens: Ints, loss_scale: float) -> str | None:
+def use_graphs(step: Step, frames: Sequence[Frame], tokens: Ints, loss_scale: float) -> Finding | None:
     """From now on the step replays graphs. Otherwise it stays as it was, and the result says why.
 
     `tokens` are some of the run's own. No weight changes, and the optimizer's state is emptied.
@@ -35,7 +34,7 @@ def use_graphs(step: Step, frames: Sequence[Frame], tokens: Ints, loss_scale: fl
             _Trial(step, frames, tokens, loss_scale).run()
     # A model's own code may raise anything under capture. A fault that graphs did not cause comes again in step 1.
     except Exception as error:
-        failure = _first_cause(error)
+        failure = finding_of(error)
     step.network.train()
     step.discard_gradients()
     step.optimizer.states.clear()
@@ -50,7 +49,7 @@ def drop_graphs(step: Step) -> None:
     step.framed = None
     step.network.runtime.masks.clear()
     gc.collect()
-    _give_back()
+    give_back()
 
 
 class _Trial:
@@ -80,7 +79,7 @@ class _Trial:
         with self._aside():
             # They share one pool, since none leaves anything in it. The largest cuts blocks that serve the others.
             pool = torch.cuda.graph_pool_handle()
-            passes.replays = {frame: _captured(partial(passes.run, frame), pool) for frame in frames[::-1]}
+            passes.replays = {frame: captured(partial(passes.run, frame), pool) for frame in frames[::-1]}
         # In the other order and on other weights, which shows a graph that leans on what an earlier one left.
         with nudged(network):
             for frame in frames:
@@ -112,43 +111,9 @@ class _Trial:
     @contextmanager
     def _aside(self) -> Iterator[None]:
         """Freed memory serves only its own stream, so it is given back at each change."""
-        _give_back()
+        give_back()
         try:
             with torch.cuda.stream(self._stream):
                 yield
         finally:
-            _give_back()
-
-
-def _captured(work: Callable[[], None], pool: Any) -> Callable[[], None]:
-    """On the current stream. Gives the replay."""
-    graph, card = torch.cuda.CUDAGraph(), torch.cuda.current_device()
-    generator = torch.cuda.default_generators[card]
-    spare_state = generator.clone_state()
-    # The collector could free something that waits for the card. Threads that read sensors are no concern of ours.
-    with collector_paused():
-        graph.capture_begin(pool, capture_error_mode="thread_local")
-        try:
-            work()
-        finally:
-            try:
-                graph.capture_end()
-            except RuntimeError:
-                # Some releases of torch then leave the generator and the allocator in the middle of the capture.
-                generator.graphsafe_set_state(spare_state)
-                with contextlib.suppress(RuntimeError):
-                    torch._C._cuda_endAllocateToPool(card, pool)
-                raise
-    return graph.replay
-
-
-def _give_back() -> None:
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()
-
-
-def _first_cause(error: BaseException) -> str:
-    """Ending a spoiled capture raises an error of its own, which says nothing."""
-    while error.__context__ is not None and "previous error during capture" in str(error):
-        error = error.__context__
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+            give_back()

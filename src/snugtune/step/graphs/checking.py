@@ -12,19 +12,15 @@ from torch import Tensor, nn
 from snugtune.data.frames import Frame
 from snugtune.data.packing import Batch, Ints
 from snugtune.models.network import Network
+from snugtune.ops.graphs import TOLERANCES, GraphError
 from snugtune.spec.setup import Dtype
 
 _SAMPLED_NUMBERS = 2**18
-# For gradients, as a share of their norm: other shapes choose other kernels, and some add in no fixed order.
-_TOLERANCES: dict[Dtype, float] = {"fp32": 2e-3, "fp16": 0.04, "bf16": 0.15}
+# Of the gradients' tolerance.
 _LOSS_SHARE = 0.1
 # A gradient under this share of the largest may be mostly rounding.
 _SLIGHT_SHARE = 0.01
 _NUDGE = 0.005
-
-
-class GraphError(RuntimeError):
-    pass
 
 
 class Outcome(NamedTuple):
@@ -51,7 +47,7 @@ class Outcome(NamedTuple):
 
     def require_like(self, expected: "Outcome", dtype: Dtype, what: str) -> None:
         """Every comparison fails on NaN."""
-        tolerance, norms_P = _TOLERANCES[dtype], expected.norms_P
+        tolerance, norms_P = TOLERANCES[dtype], expected.norms_P
         if not abs(self.loss - expected.loss) <= _LOSS_SHARE * tolerance * max(1, abs(expected.loss)):
             raise GraphError(f"{what} gives a loss of {self.loss:.5g} in place of {expected.loss:.5g}")
         error, size = (self.sample_N - expected.sample_N).norm(), expected.sample_N.norm()
