@@ -73,10 +73,16 @@ def test_untrained_tokens_between_and_after_trained_ones_stay_untrained(tiny_mod
     assert_same(loss_and_gradients(step, corpus), plain)
 
 
-def test_steps_in_frames_learn_what_plain_ones_do(tiny_model):
+@pytest.mark.parametrize(
+    ("optimizer", "method"),
+    [("adamw", "lora"), slow("adamw8bit", "full"), slow("adafactor", "full"), slow("adamw", "galore")],
+)
+def test_steps_in_frames_learn_what_plain_ones_do(tiny_model, optimizer, method):
     batch, results = Batch.of(make_corpus(SHAPES, True), range(len(SHAPES))), []
     for frames in ([], [ROOMY[True]]):
-        engine = make_step(tiny_model("flan-t5"), max_grad_norm=0.1)
+        engine = make_step(
+            tiny_model("flan-t5"), Setup(optimizer=optimizer), method=method, max_grad_norm=0.1
+        )
         engine.framed = FramedPasses(engine.network, engine.optimizer.parameters, frames) if frames else None
         results.append([engine.take([batch], batch.trained_count, 0.01, seed)[:2] for seed in range(3)])
     assert results[0][0][1] > 0.1 and results[0][2][0] < 0.99 * results[0][0][0]

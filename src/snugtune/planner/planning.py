@@ -30,8 +30,8 @@ def make_plan(problem: Problem, earlier_setup: Setup | None = None) -> Plan:
         return same
     counts = Counts(problem)
     search = counts.chosen()
-    chosen, table = compiled_if_repaid(search.best(), search.pricer), tuple(counts.table())
-    chosen = graphed_if_repaid(chosen, search.pricer)
+    best = graphed_if_repaid(search) or search.best()
+    chosen, table = compiled_if_repaid(best, search.pricer), tuple(counts.table())
     plan = _plan(chosen, search)
     reasons = (*plan.reasons, *when_more_would_not_help(table, problem.workload.schedule.batch_size))
     found = () if chosen.fits else tuple(remedies(search.problem, chosen))
