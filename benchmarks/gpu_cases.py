@@ -52,6 +52,7 @@ CASES = {
     "nf4": Case("--quantize nf4", ("bitsandbytes",)),
     "int8": Case("--quantize int8", ("bitsandbytes",)),
     "compiled": Case("--set compile=true", needs_card=True),
+    "graphs": Case("--set cuda_graphs=true", needs_card=True),
     "checkpointed": Case("--set checkpointed_layers={layers}"),
     "offloaded": Case("--set offload_checkpoints=true", needs_card=True),
     "streamed": Case("--set streamed_layers={layers} --set stream_from=ram", needs_card=True),
