@@ -115,6 +115,11 @@ def test_a_few_frames_leave_little_padding():
     assert shares[0] > 1.4 and shares[1] < 1.1
 
 
+def test_batches_that_are_all_alike_get_one_frame():
+    sizes = np.array([[65, 0, 64]] * 4)
+    assert choose_frames([sizes], sizes, 8, is_flat=True)[0] == [Frame(4, 256, 64, 0, 0, 256)]
+
+
 def test_the_check_tells_a_wrong_outcome_from_rounding():
     right = Outcome(2.0, torch.tensor([1.0, 0.1, 1e-9]), torch.ones(100))
     Outcome(2.0001, torch.tensor([1.001, 0.1, 3e-9]), torch.ones(100) + 1e-3).require_like(

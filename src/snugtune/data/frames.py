@@ -64,6 +64,9 @@ def choose_frames(
     total, sources, trained = every_example.T
     largest = [[sources.max() + (total - sources).max(), sources.max(), trained.max()]]
     needs = np.array([_needs(Frame.of(each)) for each in (*batches, np.array(largest))])
+    # It would get a frame of its own, which is wasted if some micro-batch's holds it.
+    if (needs[:-1] >= needs[-1]).all(1).any():
+        needs = needs[:-1]
     groups, cuts, least = [needs], [_best_cut(needs, is_flat)], _LEAST_SAVING * _cost(needs, is_flat).sum()
     while len(groups) < most:
         number = max(range(len(cuts)), key=lambda each: cuts[each][0])
@@ -75,7 +78,9 @@ def choose_frames(
             cuts.append(_best_cut(half, is_flat))
     distinct = {_aligned(group.max(0)) for group in groups}
     frames = sorted(distinct, key=lambda frame: (_cost(_needs(frame), is_flat), frame))
-    return frames, (needs[:-1, None] <= np.array([_needs(each) for each in frames])).all(2).argmax(1)
+    return frames, (needs[: len(batches), None] <= np.array([_needs(each) for each in frames])).all(2).argmax(
+        1
+    )
 
 
 def fitted(batch: Batch, frames: Sequence[Frame]) -> Iterator[tuple[Batch, Frame]]:
