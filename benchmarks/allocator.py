@@ -62,7 +62,7 @@ JOBS = {
     "mxfp4": Job("gpt-oss-20b", "T4", (2048, 2048), 8, {"ram": "12GB"}),
     **{
         f"experts-from-{place}": Job(
-            "Qwen3.5-35B-A3B", "RTX4060-Laptop", (2048, 2048), 8, {"ram": ram, "set": {"mixer": "plain"}}
+            "Qwen3.5-35B-A3B", "RTX4060-Laptop", (2048, 2048), 2, {"ram": ram, "set": {"mixer": "plain"}}
         )
         for place, ram in (("ram", "32GB"), ("disk", "16GB"))
     },
