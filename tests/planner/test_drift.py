@@ -12,6 +12,7 @@ from snugtune.spec.setup import Setup
 
 SHAPES = [(40, 14), (13, 57), (5, 1), (64, 22), (39, 14), (70, 31)]
 BF16 = {"dtype": "bf16", "storage": "bf16"}
+FUSED = {"kernels": "triton", "join_projections": True, "recompute_elementwise": True, "hold_weights": True}
 # For each: the setup, and the job's settings.
 CASES = {
     "plain": ({}, {}),
@@ -24,6 +25,8 @@ CASES = {
     "fused attention": ({"attention": "cpu"}, {}),
     "onednn": ({"matmul": "onednn"}, {}),
     "joined": ({**BF16, "join_projections": True, "micro_batch_tokens": 200}, {}),
+    "kernels": ({**BF16, **FUSED}, {}),
+    "held": ({**FUSED, "quantize": "nf4", "checkpointed_layers": 9, "feed_forward_tile": 96}, {}),
     "fp16": ({"dtype": "fp16", "storage": "fp16"}, {}),
     "narrow storage": ({"storage": "bf16"}, {}),
     "nf4": ({"quantize": "nf4"}, {}),

@@ -164,15 +164,14 @@ def test_memory_is_linear_in_length(shaped, config, kernel):
     assert peaks[2] - peaks[1] < 2.3 * (peaks[1] - peaks[0])
 
 
-def test_compiling_is_chosen_only_where_it_is_repaid_and_can_run(shaped):
-    def compiles(**options):
-        return snugtune.plan(
-            shaped(LLAMA), **{"gpu": "A100-40GB", "examples": 10**6, **options}
-        ).setup.compile
+def test_fused_kernels_are_chosen_where_they_can_run(shaped):
+    def kernels(**options):
+        return snugtune.plan(shaped(LLAMA), **{"gpu": "A100-40GB", **options}).setup.kernels
 
-    assert compiles()
-    assert not compiles(examples=100) and not compiles(os="windows")
-    assert not compiles(gpu=None, memory="500GiB")
+    assert kernels() == "triton"
+    assert kernels(os="windows") == kernels(set={"compile": True}) == "plain"
+    with pytest.raises(snugtune.InputError, match=r"fused kernels need capability 7\.5"):
+        kernels(gpu="P40", set={"kernels": "triton"})
 
 
 def test_a_shared_prefix_is_planned_and_trained_as_without_it(tiny_model, tmp_path):

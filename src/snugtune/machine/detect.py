@@ -81,21 +81,21 @@ def has_flash_kernel(hardware: Hardware) -> bool:
     return torch.backends.cuda.is_flash_attention_available()
 
 
-def why_no_compiler(hardware: Hardware) -> str | None:
-    """What torch.compile lacks: Triton on a card, and on any device a compiler with Python's headers."""
+def why_no_compiler(hardware: Hardware, user: str = "torch.compile") -> str | None:
+    """What `user` lacks: Triton on a card, and on any device a compiler with Python's headers."""
     if hardware.kind == "mps" or hardware.os == "windows":
-        return "torch.compile is used on CPUs and CUDA cards, and not on Windows"
+        return f"{user} is not used on Windows or on Apple's GPU"
     if hardware.kind == "cuda" and (hardware.capability or 0) < 7.0:
-        return f"torch.compile needs capability 7.0, and the {hardware.name} has {hardware.capability}"
+        return f"{user} needs capability 7.0, and the {hardware.name} has {hardware.capability}"
     if hardware.device is None:
         return None
     if hardware.kind == "cuda" and importlib.util.find_spec("triton") is None:
-        return "torch.compile needs Triton"
+        return f"{user} needs Triton"
     variable, usual = ("CC", "gcc") if hardware.kind == "cuda" else ("CXX", "g++")
     if not shutil.which(compiler := os.environ.get(variable, usual)):
-        return f"torch.compile needs {compiler}"
+        return f"{user} needs {compiler}"
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        return "torch.compile needs Python's headers"
+        return f"{user} needs Python's headers"
     return None
 
 

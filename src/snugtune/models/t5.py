@@ -1,6 +1,7 @@
 """T5, FLAN-T5, UL2 and mT5 have layers of our own, since transformers builds their position bias for a whole row."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,14 +11,15 @@ from torch import Tensor, nn
 from snugtune.data.packing import Batch, Ints
 from snugtune.models.network import Backbone
 from snugtune.models.passes.attention import set_attention
+from snugtune.models.passes.elementwise import RmsNorm
 from snugtune.models.runtime import Runtime
 from snugtune.models.traits import AttentionNeeds, Traits
-from snugtune.ops.activation import ACTIVATIONS, activate, activate_gate
+from snugtune.ops.activation import ACTIVATIONS, activate, activate_gate, activate_remakeably
 from snugtune.ops.attention.cache import Recalling
 from snugtune.ops.attention.kernels import Scoring
 from snugtune.ops.attention.pattern import Pattern
 from snugtune.ops.loss import Head, HeadFormula
-from snugtune.ops.norm import rms_norm
+from snugtune.ops.norm import is_fused
 from snugtune.ops.offload import CheckpointOffload
 from snugtune.ops.projections import Projections
 from snugtune.ops.recompute import checkpointed, in_tiles
@@ -51,10 +53,17 @@ class _Norm(nn.Module):
 
     def __init__(self, source: Any, runtime: Runtime, dtype: torch.dtype) -> None:
         super().__init__()
-        self.source, self.dtype, self.kernel = source, dtype, runtime.setup.norm
+        self.source, self.dtype, self.runtime = source, dtype, runtime
+        self.formula = RmsNorm(source.variance_epsilon, plus_one=False)
 
     def forward(self, x_TD: Tensor) -> Tensor:
-        return rms_norm(x_TD, self.source.weight, self.source.variance_epsilon, self.dtype, self.kernel)
+        return self.formula.of(x_TD, self.source.weight, self.runtime, self.dtype)
+
+    def beside_stream(self, x_TD: Tensor) -> tuple[Tensor, Tensor]:
+        """The norm, and the stream to add the branch to. A sharded weight is whole only inside `forward`."""
+        if is_fused(self.source.weight) and not self.runtime.setup.shards_weights:
+            return self.formula.of_stream(x_TD, None, self.source.weight, self.runtime, self.dtype)
+        return self(x_TD), x_TD
 
 
 class T5Context(NamedTuple):
@@ -71,14 +80,16 @@ class _Attention(nn.Module):
         self.norm = _Norm(norm, runtime, runtime.dtype)
         # Across, the queries read the decoder, and keys and values the encoder.
         self.q: Any = attention.q if is_cross else None
-        self.projections = Projections(*[attention.q] * (not is_cross), attention.k, attention.v)
+        self.projections = Projections(
+            *[attention.q] * (not is_cross), attention.k, attention.v, in_pieces=runtime.setup.joins_in_pieces
+        )
         self.o = attention.o
         self.weight_dropout = runtime.dropout(config.dropout_rate)
         self.dropout = runtime.residual_dropout(config.dropout_rate)
         self.heads, self.head_size = config.num_heads, config.d_kv
 
     def forward(self, hidden_TD: Tensor, pattern: Pattern, encoded_TD: Tensor | None = None) -> Tensor:
-        normed_TD = self.norm(hidden_TD)
+        normed_TD, hidden_TD = self.norm.beside_stream(hidden_TD)
         if encoded_TD is None:
             q_THD, k_THD, v_THD = self.project(normed_TD)
         else:
@@ -100,7 +111,7 @@ class _Attention(nn.Module):
 class _T5Layer(nn.Module):
     def __init__(self, block: Any, config: Any, runtime: Runtime) -> None:
         super().__init__()
-        self.is_checkpointed, self.tile = False, runtime.setup.feed_forward_tile
+        self.is_checkpointed, self.setup = False, runtime.setup
         self.offload: CheckpointOffload | None = None
         first, *middle, last = block.layer
         self.own = _Attention(first.layer_norm, first.SelfAttention, config, runtime)
@@ -112,7 +123,8 @@ class _T5Layer(nn.Module):
         self.norm = _Norm(last.layer_norm, runtime, runtime.residual_dtype)
         dense = last.DenseReluDense
         self.is_gated, self.inner_size = config.is_gated_act, config.d_ff
-        self.up = Projections(dense.wi_0, dense.wi_1) if self.is_gated else dense.wi
+        in_pieces = runtime.setup.joins_in_pieces
+        self.up = Projections(dense.wi_0, dense.wi_1, in_pieces=in_pieces) if self.is_gated else dense.wi
         self.down = dense.wo
         self.activation = config.dense_act_fn
         self.inner_dropout = runtime.residual_dropout(config.dropout_rate)
@@ -123,10 +135,13 @@ class _T5Layer(nn.Module):
             hidden_TD = self.own(hidden_TD, context.own)
             if self.cross is not None:
                 hidden_TD = self.cross(hidden_TD, context.cross, context.encoded_TD)
-            return in_tiles(self._feed_forward, hidden_TD, self.tile, is_replaying)
+            tile, replay = self.setup.feed_forward_tile, partial(self._feed_forward, is_unread=True)
+            return in_tiles(
+                self._feed_forward, hidden_TD, tile, is_replaying, replay, self.setup.hold_weights
+            )
 
         return (
-            checkpointed(compute, hidden_TD, self.offload)
+            checkpointed(compute, hidden_TD, self.offload, self.setup.hold_weights)
             if self.is_checkpointed
             else compute(hidden_TD, False)
         )
@@ -136,11 +151,20 @@ class _T5Layer(nn.Module):
         assert self.cross is not None
         return self._feed_forward(self.cross.recall(self.own(hidden_BD, own), cross), 0)
 
-    def _feed_forward(self, hidden_TD: Tensor, part: int) -> Tensor:
+    def _feed_forward(self, hidden_TD: Tensor, part: int, is_unread: bool = False) -> Tensor:
         mask_TF = self.inner_dropout.mask(torch.Size((len(hidden_TD), self.inner_size)), part)
-        activation = activate_gate if self.is_gated else activate
-        inner_TF = activation(self.activation, self.up(self.norm(hidden_TD), part), mask_TF)
-        return self.dropout.add_to(hidden_TD, self.down(inner_TF, part), part)
+        normed_TD, hidden_TD = self.norm.beside_stream(hidden_TD)
+        up = self.up(normed_TD, part)
+        del normed_TD
+        if self.setup.recompute_elementwise:
+            inner_TF = activate_remakeably(
+                self.activation, self.is_gated, up if self.is_gated else [up], mask_TF
+            )
+        else:
+            inner_TF = (activate_gate if self.is_gated else activate)(self.activation, up, mask_TF)
+        del up
+        down = self.down.replay if is_unread else self.down
+        return self.dropout.add_to(hidden_TD, down(inner_TF, part), part)
 
 
 class _Stack(nn.Module):

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 from snugtune.ops.fusing import COMPILER, compiled
+from snugtune.ops.kernels import activation as fused
+from snugtune.ops.kernels.kernel import KERNELS, as_rows
+from snugtune.ops.remaking import with_recipe
 
 
 class Activation(NamedTuple):
@@ -41,8 +44,19 @@ def activate_gate(name: str, gate_and_up: Sequence[Tensor], mask_TF: Tensor | No
     return _Activate.apply(name, True, mask_TF, *gate_and_up)
 
 
+def activate_remakeably(name: str, is_gated: bool, parts: Sequence[Tensor], mask_TF: Tensor | None) -> Tensor:
+    """Either of those two, with the recipe by which the next linear layer can make the result again."""
+    make = partial(_Activate.apply, name, is_gated)
+    return with_recipe(make(mask_TF, *parts), make, mask_TF, *parts)
+
+
 def _halves(parts: Sequence[Tensor], is_gated: bool) -> Sequence[Tensor]:
     return parts[0].chunk(2, 1) if is_gated and len(parts) == 1 else parts
+
+
+def _operands(x_TF: Tensor, up: Sequence[Tensor], mask_TF: Tensor | None) -> list[Tensor | None]:
+    mask_TF = None if mask_TF is None else as_rows(mask_TF.expand_as(x_TF))
+    return [as_rows(x_TF), as_rows(up[0]) if up else None, mask_TF]
 
 
 class _Activate(torch.autograd.Function):
@@ -53,6 +67,10 @@ class _Activate(torch.autograd.Function):
         if COMPILER.is_on:
             return _activation(name, is_gated, mask_TF, list(parts))
         x_TF, *up = _halves(parts, is_gated)
+        if KERNELS.is_on and name in fused.KINDS:
+            y_TF = x_TF.new_empty(x_TF.shape)
+            fused.activation(_operands(x_TF, up, mask_TF), [as_rows(y_TF)], fused.KINDS[name])
+            return y_TF
         y_TF = ACTIVATIONS[name].forward(x_TF)
         for factor in up if mask_TF is None else (*up, mask_TF):
             y_TF.mul_(factor)
@@ -65,6 +83,10 @@ class _Activate(torch.autograd.Function):
             return None, None, None, *_activation_backward(ctx.name, ctx.is_gated, mask_TF, parts, dy_TF)
         activation, gradients = ACTIVATIONS[ctx.name], [each.new_empty(each.shape) for each in parts]
         (x_TF, *up), (dx_TF, *dup) = _halves(parts, ctx.is_gated), _halves(gradients, ctx.is_gated)
+        if KERNELS.is_on and ctx.name in fused.KINDS:
+            reads, writes = [*_operands(x_TF, up, mask_TF), as_rows(dy_TF)], list(map(as_rows, (dx_TF, *dup)))
+            fused.activation_backward(reads, writes, fused.KINDS[ctx.name])
+            return None, None, None, *gradients
         if mask_TF is not None:
             dy_TF = torch.mul(dy_TF, mask_TF, out=dx_TF)
         if up:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from snugtune.ops.device import Device
+from snugtune.ops.kernels.kernel import KERNELS
+from snugtune.ops.kernels.nf4 import decode_nf4
 from snugtune.spec.errors import import_extra
 
 Shape = tuple[int, ...]
@@ -77,6 +79,8 @@ class Nf4:
         return [packed, small_scales, state.absmax, state.code, offset]
 
     def decode(self, parts: list[Tensor], shape: Shape, dtype: torch.dtype) -> Tensor:
+        if KERNELS.is_on and self.double:
+            return decode_nf4(parts, shape, dtype)
         operations = torch.ops.bitsandbytes
         packed, scales, *outer = parts
         if outer:

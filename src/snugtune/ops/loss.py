@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from snugtune.ops.fused_loss import FusedLoss
+from snugtune.ops.kernels.kernel import KERNELS
 from snugtune.ops.labels import labelled
 from snugtune.ops.matmul import Matmul
 
@@ -69,6 +71,9 @@ class Head(nn.Module):
                     hidden_TD.float(), labels_T, reduction="sum", label_smoothing=smoothing
                 )
             operands = self._operands(hidden_TD, self.formula)
+            # The new rows' logits are summed in fp32, which the kernel has no room for.
+            if KERNELS.is_on and torch.is_grad_enabled() and rows_ND is None:
+                return FusedLoss.apply(self.chunk, smoothing, self.formula.soft_cap, labels_T, *operands)
             return _HeadLoss.apply(self, smoothing, torch.is_grad_enabled(), labels_T, *operands, rows_ND)
 
     def logits(self, hidden_TD: Tensor) -> Tensor:

@@ -6,15 +6,67 @@ import torch
 from torch import Tensor
 
 from snugtune.ops.fusing import COMPILER, compiled, one_operation
+from snugtune.ops.kernels import norm as fused
+from snugtune.ops.kernels.kernel import KERNELS
 from snugtune.spec.setup import NormKernel
 
 
 def rms_norm(x: Tensor, weight_D: Tensor, epsilon: float, dtype: torch.dtype, kernel: NormKernel) -> Tensor:
+    if is_fused(weight_D):
+        return _FusedRmsNorm.apply(x, None, weight_D, epsilon, dtype, False)[0]
     if COMPILER.is_on:
         return _CompiledRmsNorm.apply(x, weight_D, epsilon, dtype)
     if kernel == "cuda":
         return _CudaRmsNorm.apply(x, weight_D, epsilon, dtype)
     return _RmsNorm.apply(x, weight_D.float(), epsilon, dtype)
+
+
+def is_fused(weight_D: Tensor) -> bool:
+    """A trained weight's gradient is a sum over all tokens, which is left to PyTorch's own kernels."""
+    return KERNELS.is_on and not weight_D.requires_grad
+
+
+def norm_of_stream(
+    stream: Tensor, branch: Tensor | None, weight_D: Tensor, epsilon: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The norm of stream + branch, and that sum, whose own gradient is then added inside the norm's kernel.
+
+    It is for a weight that `is_fused`, and a branch of the stream's shape and dtype.
+    """
+    return _FusedRmsNorm.apply(stream, branch, weight_D, epsilon, dtype, True)
+
+
+class _FusedRmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        branch: Tensor | None,
+        weight_D: Tensor,
+        epsilon: float,
+        dtype: torch.dtype,
+        gives_stream: bool,
+    ) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        x_TD, y = _dense_rows(x), x.new_empty(x.shape, dtype=dtype)
+        total = x if branch is None else x.new_empty(x.shape)
+        scale_T1 = x.new_empty((len(x_TD), 1), dtype=torch.float32)
+        writes = [_dense_rows(y), scale_T1, *([] if branch is None else [_dense_rows(total)])]
+        fused.norm([x_TD, weight_D, _dense_rows(branch)], writes, epsilon)
+        ctx.save_for_backward(total, weight_D, scale_T1)
+        return (y, total) if gives_stream else (y,)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None, dx: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        if dy is not None:
+            x, weight_D, scale_T1 = ctx.saved_tensors
+            reads = [_dense_rows(dy), _dense_rows(x), weight_D, scale_T1, _dense_rows(dx)]
+            fused.norm_backward(reads, [_dense_rows(dx := x.new_empty(x.shape))])
+        return dx, dx if ctx.needs_input_grad[1] else None, None, None, None, None
+
+
+def _dense_rows(x: Any) -> Any:
+    return None if x is None else x.contiguous().view(-1, x.shape[-1])
 
 
 class _RmsNorm(torch.autograd.Function):

@@ -3,41 +3,51 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from snugtune.ops.linear import Linear, project
+from snugtune.ops.joining import as_one
+from snugtune.ops.linear import Linear
 from snugtune.ops.matmul import Matmul
+from snugtune.ops.product import Pieces, Weighted, project
 
 # Joined adapters act as one with a block-diagonal matrix, whose zeros cost nothing only while it is thin.
 _MOST_JOINED_RANK = 96
 
 
 class Projections(nn.Module):
-    def __init__(self, *layers: Linear) -> None:
+    def __init__(self, *layers: Linear, in_pieces: bool = False) -> None:
+        """`in_pieces` joins quantized layers too: in their result and their adapters, and not in their weights."""
         super().__init__()
         self.layers = nn.ModuleList(layers)
-        self._layers = layers
+        self._layers, self._in_pieces = layers, in_pieces
 
     def forward(self, x_TI: Tensor, part: int = 0) -> list[Tensor]:
         """One output for each layer, or a single one that holds them all side by side."""
         layers = self._layers
-        if not _can_join(layers):
+        if (joined := self._as_one()) is None:
             return [layer(x_TI, part) for layer in layers]
-        joined, adapters = (
-            _Joined(layers, layers[0].matmul),
-            [each.adapter for each in layers if each.adapter],
-        )
         x_TI = x_TI.to(joined.matmul.outer_dtype)
         biases: list[Tensor] = [each.bias for each in layers if each.bias is not None]
         bias_O = torch.cat(biases) if biases else None
-        if not adapters:
+        if not (adapters := [each.adapter for each in layers if each.adapter]):
             return [project(joined, x_TI, bias_O)]
-        down_RI = torch.cat([each.down_RI for each in adapters]).to(x_TI.dtype)
-        up_OR = _Diagonal.apply(x_TI.dtype, *(each.up_OR for each in adapters))
+        down_RI, up_OR = as_one([(each.down_RI, each.up_OR) for each in adapters], x_TI.dtype)
         return [project(joined, x_TI, bias_O, down_RI, up_OR, adapters[0].scale)]
+
+    def _as_one(self) -> Weighted | Pieces | None:
+        layers, matmul = self._layers, self._layers[0].matmul
+        if len(layers) == 1 or not _are_alike(layers):
+            return None
+        # The loader lays frozen weights end to end where the setup asks for it, so that joining copies nothing.
+        weights = [each.weight for each in layers if each.plain_weight is not None]
+        if len(weights) == len(layers) and all(_follows(*pair) for pair in pairwise(weights)):
+            return _Joined(layers, matmul)
+        # Only torch's own products write into a part of a tensor, and only those that need no rescaling.
+        can_write_parts = matmul.kernel == "torch" and not matmul.rescaled
+        is_in_pieces = self._in_pieces and can_write_parts and not weights and layers[0].adapter
+        return Pieces(layers, matmul) if is_in_pieces else None
 
 
 @dataclass
@@ -54,11 +64,7 @@ class _Joined:
         return first.as_strided((height, first.shape[1]), first.stride()).to(self.matmul.dtype)
 
 
-def _can_join(layers: Sequence[Linear]) -> bool:
-    """The loader lays frozen weights end to end where the setup asks for it, so that joining copies nothing."""
-    weights = [each.weight for each in layers if each.plain_weight is not None]
-    if not 1 < len(weights) == len(layers) or not all(_follows(*pair) for pair in pairwise(weights)):
-        return False
+def _are_alike(layers: Sequence[Linear]) -> bool:
     adapters = [each.adapter for each in layers if each.adapter]
     return (
         len(adapters) in (0, len(layers))
@@ -74,24 +80,3 @@ def _follows(first: Tensor, second: Tensor) -> bool:
         and second.untyped_storage() is first.untyped_storage()
         and not first.requires_grad
     )
-
-
-class _Diagonal(torch.autograd.Function):
-    """`torch.block_diag` with a cast, in one launch for each block."""
-
-    @staticmethod
-    def forward(ctx: Any, dtype: torch.dtype, *blocks: Tensor) -> Tensor:
-        ctx.heights, ctx.dtype = [len(block) for block in blocks], blocks[0].dtype
-        whole = blocks[0].new_zeros((sum(ctx.heights), len(blocks) * blocks[0].shape[1]), dtype=dtype)
-        for place, block in zip(_blocks_of(whole, ctx.heights), blocks, strict=True):
-            place.copy_(block)
-        return whole
-
-    @staticmethod
-    def backward(ctx: Any, dwhole: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *(block.to(ctx.dtype).contiguous() for block in _blocks_of(dwhole, ctx.heights))
-
-
-def _blocks_of(whole: Tensor, heights: list[int]) -> list[Tensor]:
-    width = whole.shape[1] // len(heights)
-    return [rows.narrow(1, number * width, width) for number, rows in enumerate(whole.split(heights))]

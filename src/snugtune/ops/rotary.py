@@ -1,11 +1,13 @@
 """Rotary position embedding, on the leading part of each head."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from snugtune.ops.fusing import COMPILER, compiled
+from snugtune.ops.kernels.rotary import rotary, rotary_backward
 
 
 class Rotation(NamedTuple):
@@ -22,6 +24,55 @@ class Rotation(NamedTuple):
     def __call__(self, x_THD: Tensor, heads: int | None = None) -> Tensor:
         """With `heads`, only so many are rotated, and the others are copied."""
         return _Rotate.apply(x_THD, self, heads or x_THD.shape[1])
+
+
+class HeadNorms(NamedTuple):
+    """Frozen RMS norms over each head of the queries and of the keys."""
+
+    q_weight_D: Tensor | None = None
+    k_weight_D: Tensor | None = None
+    epsilon: float = 0.0
+
+
+def rotate_fused(
+    parts: Sequence[Tensor], heads: Sequence[int], rotation: Rotation, norms: HeadNorms
+) -> tuple[Tensor, ...]:
+    """Queries, keys and values, from three tensors by head or one that joins them, in one launch each way.
+
+    With norms, the rotation must cover the whole head.
+    """
+    rotated = _FusedRotate.apply(rotation, norms, heads, *parts)
+    return rotated if len(parts) == 1 else (*rotated, parts[2])
+
+
+class _FusedRotate(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rotation: Rotation, norms: HeadNorms, heads: Sequence[int], *parts: Tensor
+    ) -> tuple[Tensor, ...]:
+        is_joined, has_norms = len(parts) == 1, norms.q_weight_D is not None
+        q_THD, k_THD, v_THD = map(_dense_heads, parts[0].split(list(heads), 1) if is_joined else parts)
+        # The norms keep the joined tensor anyway, so beside them the values can stay a view of it.
+        inputs = [q_THD, k_THD, v_THD if is_joined and not has_norms else None]
+        writes = [each.new_empty(each.shape) for each in inputs if each is not None]
+        rotary([*rotation, *norms[:2], *inputs], writes, norms.epsilon)
+        ctx.rotation, ctx.norms, ctx.heads = rotation, norms, heads
+        ctx.save_for_backward(*(inputs[:2] if has_norms else (None, None)))
+        return (*writes, v_THD) if is_joined and has_norms else tuple(writes)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        dq_THD, dk_THD, *dv = map(_dense_heads, gradients)
+        results: list[Any] = [dq_THD.new_empty((len(dq_THD), sum(ctx.heads), dq_THD.shape[2]))] if dv else []
+        writes = results[0].split(list(ctx.heads), 1) if dv else [x.new_empty(x.shape) for x in gradients]
+        reads = [*ctx.rotation, *ctx.norms[:2], dq_THD, dk_THD, dv[0] if dv else None, *ctx.saved_tensors]
+        rotary_backward(reads, writes, ctx.norms.epsilon)
+        return None, None, None, *(results or [*writes, None])
+
+
+def _dense_heads(x_THD: Tensor) -> Tensor:
+    """Only the tokens may lie apart."""
+    return x_THD if x_THD.stride()[1:] == (x_THD.shape[2], 1) else x_THD.contiguous()
 
 
 def _rotate(x_THD: Tensor, rotation: Rotation, heads: int, direction: int) -> Tensor:

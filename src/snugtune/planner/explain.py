@@ -7,7 +7,7 @@ from snugtune.machine.libraries import why_no_fla
 from snugtune.planner.advice.pinned import advice
 from snugtune.planner.cost.estimate import Estimate
 from snugtune.planner.problem import Problem
-from snugtune.planner.search.compiling import COMPILE_SECONDS
+from snugtune.planner.search.limits import why_no_kernels
 from snugtune.planner.search.searching import NOTICEABLE, Search
 from snugtune.planner.search.variants import VARIANT_FIELDS, matmul_rate
 from snugtune.planner.trace.operations import UNKNOWN
@@ -76,10 +76,15 @@ def _choices(chosen: Estimate, search: Search) -> Iterator[tuple[str, str, str]]
         choice = f"The first {setup.shared_prefix:,} tokens are computed once in a micro-batch"
         yield "shared_prefix", choice, "since every example begins with them"
     if setup.compile:
-        choice = (
-            f"Norms and activations are compiled, which takes about {COMPILE_SECONDS} s before the first step"
-        )
-        yield "compile", choice, "since the run is long enough to repay that"
+        yield "compile", "Norms and activations go through torch.compile", "as was asked"
+    if setup.kernels == "triton":
+        yield "kernels", "Norms, rotations, activations and the loss are fused kernels", "which save launches"
+    elif problem.hardware.kind == "cuda" and setup.path != "stock" and not setup.compile:
+        why = why_no_kernels(setup, problem) or "a model this small would not repay compiling them"
+        yield "kernels", "No fused kernels are used", f"since {why}"
+    if setup.recompute_elementwise:
+        choice = "Norms and activations are computed again in backward"
+        yield "recompute_elementwise", choice, "which costs less than a whole layer"
     is_split = problem.workload.sample(setup).accumulates
     reason = "the least size that is about as quick as any that fits" if is_split else "which is a whole step"
     yield "micro_batch_tokens", f"A micro-batch holds up to {setup.micro_batch_tokens:,} tokens", reason

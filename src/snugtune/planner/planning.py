@@ -7,7 +7,6 @@ from snugtune.planner.cost.calibrate import slowdown_now
 from snugtune.planner.cost.estimate import Estimate
 from snugtune.planner.cost.pricing import Pricer
 from snugtune.planner.problem import Problem
-from snugtune.planner.search.compiling import compiled_if_repaid
 from snugtune.planner.search.limits import why_not
 from snugtune.planner.search.remedies import at_length, length_ceiling, longest_fitting, remedies
 from snugtune.planner.search.scaling import Counts, when_more_would_not_help
@@ -29,7 +28,7 @@ def make_plan(problem: Problem, earlier_setup: Setup | None = None) -> Plan:
         return same
     counts = Counts(problem)
     search = counts.chosen()
-    chosen, table = compiled_if_repaid(search.best(), search.pricer), tuple(counts.table())
+    chosen, table = search.best(), tuple(counts.table())
     plan = _plan(chosen, search)
     reasons = (*plan.reasons, *when_more_would_not_help(table, problem.workload.schedule.batch_size))
     found = () if chosen.fits else tuple(remedies(search.problem, chosen))

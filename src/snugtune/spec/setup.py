@@ -16,6 +16,7 @@ OptimizerName = Literal["adamw", "adamw8bit", "adafactor"]
 AttentionKernel = Literal["cpu", "flash", "efficient", "math", "sdpa", "eager"]
 MatmulKernel = Literal["torch", "onednn"]
 NormKernel = Literal["plain", "cuda"]
+Kernels = Literal["plain", "triton"]
 
 DTYPE_BYTES: dict[Dtype, int] = {"fp32": 4, "bf16": 2, "fp16": 2}
 
@@ -61,6 +62,8 @@ class Setup(Spec):
     norm: NormKernel = "plain"
     # For a hybrid's delta rule and state spaces: plain PyTorch, or flash-linear-attention's kernels.
     mixer: Literal["plain", "fla"] = "plain"
+    # For norms, rotary positions, activations, the loss, adapters' casts and NF4: PyTorch's operations, or ours.
+    kernels: Kernels = "plain"
     # Whether norms, activations and rotary positions go through torch.compile.
     compile: bool = False
     # Whether queries, keys and values are one product, and gate and up another.
@@ -69,7 +72,11 @@ class Setup(Spec):
     shared_prefix: Natural = 0
     # An example that is longer makes a micro-batch by itself.
     micro_batch_tokens: Positive = 2048
+    # Whether linear layers compute a norm's or an activation's result again in backward, instead of keeping it.
+    recompute_elementwise: bool = False
     checkpointed_layers: Natural = 0
+    # Whether a dequantized weight is held across a feed-forward's tiles, and from a layer's replay to its backward.
+    hold_weights: bool = False
     # Positions whose logits exist at once.
     loss_chunk: Positive = 256
     # Tokens that pass through a feed-forward at once; 0 for all of them.
@@ -98,6 +105,10 @@ class Setup(Spec):
     @property
     def shards_weights(self) -> bool:
         return self.engine == "fsdp" or self.zero_stage == 3
+
+    @property
+    def joins_in_pieces(self) -> bool:
+        return self.join_projections and self.quantize != "none"
 
     @property
     def names_a_card(self) -> bool:

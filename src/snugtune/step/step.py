@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from snugtune.data.packing import Batch
 from snugtune.models.network import Network
 from snugtune.ops.fusing import compiling
+from snugtune.ops.kernels.kernel import using_kernels
 from snugtune.ops.labels import labelled
 from snugtune.step.optimizer import Optimizer, TorchAdamW
 
@@ -39,7 +40,10 @@ class Step:
         for index, batch in enumerate(batches):
             self.network.runtime.masks.draw(seed + index)
             weight = 0.0 if batch.is_filler else loss_scale / trained
-            with compiling(self.network.runtime.setup.compile):
+            with (
+                compiling(self.network.runtime.setup.compile),
+                using_kernels(self.network.runtime.setup.kernels),
+            ):
                 loss = self._backward(batch, weight, is_last=index == len(batches) - 1)
             losses.append(loss * 0 if batch.is_filler else loss)
         loss = torch.stack(losses).sum() / trained

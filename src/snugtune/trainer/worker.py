@@ -14,6 +14,7 @@ from snugtune.models.source import ModelSource
 from snugtune.models.weights.saving import save_weights
 from snugtune.ops.device import Device
 from snugtune.ops.fusing import COMPILER
+from snugtune.ops.kernels.kernel import KERNELS
 from snugtune.ops.mixers.fla import FLA
 from snugtune.planner.workload import Workload
 from snugtune.spec.errors import OverflowedError, SnugtuneError, StoppedError
@@ -84,6 +85,8 @@ class Worker:
         setup = self._order.plan.setup
         if setup.compile and COMPILER.failure:
             self._tell_once("compile-failed", f"torch.compile failed: {COMPILER.failure}", "compile=false")
+        if setup.kernels == "triton" and KERNELS.failure:
+            self._tell_once("kernel-failed", f"A fused kernel failed: {KERNELS.failure}", "kernels=plain")
         if setup.mixer == "fla" and FLA.failure:
             self._tell_once("fla-failed", f"flash-linear-attention failed: {FLA.failure}", "mixer=plain")
 

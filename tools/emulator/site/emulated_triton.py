@@ -41,7 +41,24 @@ def _visit_loop(self: ast.NodeTransformer, loop: ast.For) -> ast.AST:
     return self.generic_visit(loop)
 
 
+def _round_to_bf16(interpreter: Any) -> None:
+    """A card rounds to the nearest even, where the interpreter cuts the digits off."""
+    import numpy as np
+
+    convert, language = interpreter._convert_float, interpreter.tl
+
+    def rounded(values: Any, source: Any, target: Any, mode: Any) -> Any:
+        if (source, target, mode) != (language.float32, language.bfloat16, None):
+            return convert(values, source, target, mode)
+        bits = np.asarray(values, np.float32).view(np.uint32)
+        nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        return np.where(np.isnan(values), 0x7FC0, nearest).astype(np.uint16)
+
+    interpreter._convert_float = rounded
+
+
 def complete_interpreter(interpreter: Any) -> None:
+    _round_to_bf16(interpreter)
     interpreter.ASTTransformer.visit_For = _visit_loop
     # It multiplies in fp32 whatever it is asked, yet refuses these names.
     options = interpreter.interpreter_builder.options

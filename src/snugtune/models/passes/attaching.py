@@ -5,6 +5,7 @@ A pass gives a module of this instance another `forward`. The module keeps its c
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,8 +13,11 @@ from torch import Tensor, nn
 
 from snugtune.models.passes import precision
 from snugtune.models.passes.attention import IMPLEMENTATION, Attender, set_attention
+from snugtune.models.passes.attention_block import AttentionBlock
 from snugtune.models.passes.context import current
+from snugtune.models.passes.elementwise import RmsNorm
 from snugtune.models.passes.layers import LayerForward
+from snugtune.models.passes.residuals import ResidualLayer
 from snugtune.models.runtime import Runtime
 from snugtune.models.traits import Traits
 from snugtune.ops.device import TORCH_DTYPES
@@ -27,7 +31,14 @@ class Passes:
         # Each module whose forward was replaced, with the one that it had of its own, if any.
         self._replaced: list[tuple[nn.Module, Any]] = []
         self._is_untouched = False
-        for apply in (self._attention, self._formulas, self._casts, self._layers, self._head):
+        for apply in (
+            self._attention,
+            self._formulas,
+            self._residuals,
+            self._casts,
+            self._layers,
+            self._head,
+        ):
             apply(model)
 
     @contextmanager
@@ -71,7 +82,22 @@ class Passes:
     def _formulas(self, model: Any) -> None:
         for name, formula in self._traits.formulas.items():
             module = model.get_submodule(name)
+            if isinstance(formula, AttentionBlock) and formula.norms:
+                first, second = (self._traits.formulas.get(f"{name}.{each}") for each in formula.norms)
+                if isinstance(first, RmsNorm) and first == second:
+                    formula = replace(formula, norm_formula=first)
             self._replace(module, self._either(module.forward, formula.bind(module, self.runtime)))
+
+    def _residuals(self, model: Any) -> None:
+        setup = self.runtime.setup
+        # A sharded norm's weight is whole only inside the norm's own call.
+        for name in self._traits.streams if setup.kernels == "triton" and not setup.shards_weights else ():
+            layer = model.get_submodule(name)
+            parts = {
+                each: self._traits.formulas.get(f"{name}.{child}") for child, each in layer.named_children()
+            }
+            if ResidualLayer.suits(parts):
+                self._replace(layer, ResidualLayer(layer.forward, parts, self.runtime))
 
     def _casts(self, model: Any) -> None:
         dtype, head = self.runtime.residual_dtype, model.get_output_embeddings()
@@ -108,7 +134,9 @@ class Passes:
             layer = model.get_submodule(name)
             first_dtype = None if stream in begun else self.runtime.residual_dtype
             begun.add(stream)
-            self.layers.append(LayerForward(layer.forward, stream, first_dtype))
+            self.layers.append(
+                LayerForward(layer.forward, stream, first_dtype, self.runtime.setup.hold_weights)
+            )
             self._replace(layer, self.layers[-1])
 
     def _head(self, model: Any) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from snugtune.models.passes.context import current
 from snugtune.models.runtime import Runtime
-from snugtune.ops.activation import activate, activate_gate
+from snugtune.ops.activation import activate, activate_gate, activate_remakeably
 from snugtune.ops.projections import Projections
 from snugtune.ops.recompute import in_tiles
 
@@ -29,16 +29,22 @@ class FeedForward:
     ends_model: bool = False
 
     def bind(self, module: Any, runtime: Runtime) -> Callable[..., Any]:
-        project, down = (
-            Projections(*map(module.get_submodule, self.projections)),
-            module.get_submodule(self.down),
-        )
+        setup, down = runtime.setup, module.get_submodule(self.down)
+        project = Projections(*map(module.get_submodule, self.projections), in_pieces=setup.joins_in_pieces)
         dropout = module.get_submodule(self.dropout) if self.dropout else None
 
-        def compute(x_TD: Tensor, part: int) -> Tensor:
+        def inner(x_TD: Tensor, part: int) -> Tensor:
+            if setup.recompute_elementwise:
+                return activate_remakeably(self.activation, self.is_gated, project(x_TD, part), None)
             if self.is_gated:
-                return down(activate_gate(self.activation, project(x_TD, part)), part)
-            return down(activate(self.activation, project(x_TD, part)[0]), part)
+                return activate_gate(self.activation, project(x_TD, part))
+            return activate(self.activation, project(x_TD, part)[0])
+
+        def compute(x_TD: Tensor, part: int) -> Tensor:
+            return down(inner(x_TD, part), part)
+
+        def replay(x_TD: Tensor, part: int) -> Tensor:
+            return down.replay(inner(x_TD, part), part)
 
         def forward(x: Tensor) -> Tensor:
             context, x_TD = current(), x.flatten(0, -2)
@@ -47,8 +53,10 @@ class FeedForward:
             y_TD = in_tiles(
                 compute,
                 x_TD if needed_T is None else x_TD.index_select(0, needed_T),
-                runtime.setup.feed_forward_tile,
+                setup.feed_forward_tile,
                 bool(context and context.is_replaying and self.ends_layer and dropout is None),
+                replay,
+                setup.hold_weights,
             ).to(x.dtype)
             if needed_T is not None:
                 y_TD = y_TD.new_zeros(x_TD.shape).index_put_((needed_T,), y_TD)

@@ -13,10 +13,12 @@ from snugtune.ops.recompute import checkpointed
 
 
 class LayerForward:
-    def __init__(self, own: Callable[..., Any], stream: Stream, first_dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, own: Callable[..., Any], stream: Stream, first_dtype: torch.dtype | None, holds_weights: bool
+    ) -> None:
         """`first_dtype` is that of the residual stream, for the layer at which it begins."""
         self._own, self._stream, self._first_dtype = own, stream, first_dtype
-        self.is_checkpointed = False
+        self.is_checkpointed, self._holds_weights = False, holds_weights
         self.offload: CheckpointOffload | None = None
         # Where the layer is, if not beside the embedding.
         self.device: torch.device | None = None
@@ -43,7 +45,10 @@ class LayerForward:
                     else self._own(hidden, *args, **kwargs)
                 )
 
-        result = checkpointed(run, hidden, self.offload) if self.is_checkpointed else run(hidden, False)
+        if self.is_checkpointed:
+            result = checkpointed(run, hidden, self.offload, self._holds_weights)
+        else:
+            result = run(hidden, False)
         return result if self.device is None else _moved(result, home)
 
 

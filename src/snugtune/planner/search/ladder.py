@@ -12,10 +12,12 @@ from snugtune.spec.setup import Setup
 _MOST_TOKENS = {True: 2048, False: 16384}
 # Logits in a chunk, such that the head's products stay efficient.
 _CHUNK_LOGITS = {True: 2**24, False: 2**26}
+# Tokens that keep a card busy for far longer than their launches take.
+_LEAST_LARGE_TILE = 2048
 
 
 def rungs(start: Setup, problem: Problem) -> list[Setup]:
-    """Each is leaner than the one before. The search settles checkpointing and streaming on each rung."""
+    """From the quickest to the leanest. The search settles checkpointing and streaming on each rung."""
     setups, setup = [], start
     for change in _changes(start, problem):
         free = {name: value for name, value in change.items() if name not in problem.pins}
@@ -38,12 +40,19 @@ def _changes(start: Setup, problem: Problem) -> Iterator[dict[str, Any]]:
     # An encoder and a decoder each get only a part of the tokens.
     most = _MOST_TOKENS[problem.is_cpu] * (2 if problem.is_cpu and problem.source.is_seq2seq else 1)
     tokens = whole_step if start.update_in_backward else min(whole_step, max(longest, most))
-    yield {"micro_batch_tokens": tokens, "loss_chunk": chunk}
+    is_card = problem.hardware.kind == "cuda" and start.path != "stock"
+    holds_weights = is_card and start.quantize != "none" and not start.shards_weights
+    yield {"micro_batch_tokens": tokens, "loss_chunk": chunk, "hold_weights": holds_weights}
     while tokens > longest and not start.update_in_backward:
         tokens = max(longest, _power_of_two(tokens * 0.55))
         yield {"micro_batch_tokens": tokens}
     if start.path != "stock":
-        yield {"loss_chunk": max(chunk // 4, _power_of_two(longest / 256))}
+        lean: dict[str, Any] = {"loss_chunk": max(chunk // 4, _power_of_two(longest / 256))}
+        if is_card:
+            yield from _cheap_on_a_card(start, tokens)
+            # The rest goes without offloading first, for a host with little RAM.
+            lean |= {"offload_checkpoints": False, "hold_weights": False}
+        yield lean
         tile = max(512, _power_of_two(tokens / 16))
         if tokens >= 2 * tile:
             yield {"feed_forward_tile": tile}
@@ -54,6 +63,18 @@ def _changes(start: Setup, problem: Problem) -> Iterator[dict[str, Any]]:
             # Its compiled code takes memory too.
             yield {"matmul": "torch"}
         yield {"offload_checkpoints": True}
+
+
+def _cheap_on_a_card(start: Setup, tokens: int) -> Iterator[dict[str, Any]]:
+    """Small tiles multiply the launches and read each weight again and again, so all this comes before them."""
+    if not start.shards_weights:
+        yield {"recompute_elementwise": True}
+    if tokens >= 4 * _LEAST_LARGE_TILE:
+        yield {"feed_forward_tile": _power_of_two(tokens / 4)}
+    yield {"offload_checkpoints": True}
+    if tokens >= 8 * _LEAST_LARGE_TILE:
+        yield {"feed_forward_tile": _power_of_two(tokens / 8)}
+    yield {"hold_weights": False}
 
 
 def _power_of_two(value: float) -> int:

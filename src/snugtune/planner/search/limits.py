@@ -15,9 +15,13 @@ _FAST_PATH_ONLY = (
     "streamed_layers",
     "update_in_backward",
     "compile",
+    "recompute_elementwise",
+    "hold_weights",
     "join_projections",
     "shared_prefix",
 )
+# The oldest card that our kernels are compiled for in the tests.
+_LEAST_KERNELS_CAPABILITY = 7.5
 
 
 def why_not(setup: Setup, problem: Problem) -> str | None:
@@ -152,12 +156,29 @@ def _shortcuts(setup: Setup, problem: Problem) -> Iterator[str]:
         yield reason
     if setup.compile and (reason := why_no_compiler(problem.hardware)):
         yield reason
+    if setup.kernels == "triton" and (reason := why_no_kernels(setup, problem)):
+        yield reason
+    if setup.shards_weights and (setup.hold_weights or setup.recompute_elementwise):
+        yield "hold_weights and recompute_elementwise use a weight outside its call, where a shard is not whole"
     if setup.shared_prefix and not problem.traits.attends_only:
         yield "a prefix is shared only where causal attention alone links the tokens"
     if setup.mixer == "fla" and (reason := why_no_fla_here(setup, problem)):
         yield reason
     if setup.shared_prefix > problem.workload.shared_prefix:
         yield f"the examples begin with only {problem.workload.shared_prefix} untrained tokens in common"
+
+
+def why_no_kernels(setup: Setup, problem: Problem) -> str | None:
+    hardware = problem.hardware
+    if setup.path == "stock":
+        return "the stock path runs the model's own operations"
+    if setup.compile:
+        return "compile=true does the work of the fused kernels with torch.compile"
+    if hardware.kind != "cuda":
+        return "the fused kernels need a CUDA card"
+    if (hardware.capability or 0) < _LEAST_KERNELS_CAPABILITY:
+        return f"the fused kernels need capability 7.5, and the {hardware.name} has {hardware.capability}"
+    return why_no_compiler(hardware, "a fused kernel")
 
 
 def why_no_fla_here(setup: Setup, problem: Problem) -> str | None:
@@ -167,8 +188,10 @@ def why_no_fla_here(setup: Setup, problem: Problem) -> str | None:
 
 
 def why_not_joined(setup: Setup, problem: Problem) -> str | None:
-    if problem.job.method != "lora" or setup.quantize != "none" or setup.shards_weights:
-        return "only frozen weights that are neither quantized nor sharded can be joined"
+    if problem.job.method != "lora" or setup.shards_weights:
+        return "only frozen weights that are not sharded can be joined"
+    if setup.quantize != "none" and problem.hardware.kind != "cuda":
+        return "quantized layers are joined to save launches, and so only on a card"
     return None
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from snugtune.machine.detect import has_flash_kernel
 from snugtune.planner.problem import Problem
 from snugtune.planner.search.engines import arrangements
-from snugtune.planner.search.limits import why_no_fla_here, why_not, why_not_joined
+from snugtune.planner.search.limits import why_no_fla_here, why_no_kernels, why_not, why_not_joined
 from snugtune.spec.errors import InputError
 from snugtune.spec.plan import Rejected
 from snugtune.spec.setup import DTYPE_BYTES, ENGINE_FIELDS, Dtype, Setup
@@ -20,6 +20,8 @@ _LEAST_SHARED_TOKENS = 8
 _LARGE_VOCABULARY = 2**14
 # oneDNN takes about 1 ms to build a kernel for each new shape, which a narrower model's products do not repay.
 _LEAST_ONEDNN_WIDTH = 256
+# A narrower model is a toy, whose whole run takes less time than compiling the kernels.
+_LEAST_KERNELS_WIDTH = 256
 # What tells one variant from another.
 VARIANT_FIELDS = (
     "dtype",
@@ -182,7 +184,9 @@ def _is_onednn_quicker(problem: Problem) -> bool:
 def _shortcuts(fields: dict[str, Any], problem: Problem) -> dict[str, Any]:
     """The fast path's choices that cost nothing where they apply."""
     setup, shared = Setup.model_validate(problem.pins | fields), problem.workload.shared_prefix
+    is_wide = getattr(problem.source.config.get_text_config(), "hidden_size", 0) >= _LEAST_KERNELS_WIDTH
     return {
+        "kernels": "triton" if is_wide and not why_no_kernels(setup, problem) else "plain",
         "norm": "cuda" if problem.hardware.kind == "cuda" else "plain",
         "mixer": "plain" if why_no_fla_here(setup, problem) else "fla",
         # A joined weight that had to be cast would double what a product holds.

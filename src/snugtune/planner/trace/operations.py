@@ -42,6 +42,8 @@ _MOVES = """
 _INDEXED = "index index_select embedding gather index_fill index_add scatter_add nll_loss_forward".split()
 # A compiled kernel's guards and wrapper take the host as long as this many launches.
 _COMPILED_LAUNCHES = 8
+# And one of our Triton kernels, with its arguments checked, about this many.
+_KERNEL_LAUNCHES = 3
 _BY_ELEMENT = {
     **dict.fromkeys(("exp", "silu", "silu_backward", "sigmoid", "log", "cos", "sin", "pow"), "exp"),
     **dict.fromkeys(("_softmax", "_safe_softmax", "_log_softmax", "_log_softmax_backward_data"), "exp"),
@@ -79,6 +81,8 @@ def cost_of(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], resul
     if name.startswith("fla_delta_rule"):
         *work, scratch = fla_cost(args, name.endswith("backward"))
         return OpCost("fla", dtype, *work), scratch
+    if (operation.namespace, name) == ("snugtune", "kernel"):
+        return OpCost("move", dtype, 0, moved + _reread_bytes(args), _KERNEL_LAUNCHES), 0
     if operation.namespace == "snugtune" and name not in _MOVES:
         kind, amount = "move", 0
         if name.startswith("activation") and args[0] != "relu":
@@ -92,6 +96,11 @@ def cost_of(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], resul
         return OpCost("move", dtype, 0, moved * (1 if "norm" in name else 2)), 0
     is_known = name in _MOVES or torch.Tag.pointwise in operation.tags
     return OpCost("move", dtype, 0, moved) if is_known else OpCost(UNKNOWN + name, dtype), 0
+
+
+def _reread_bytes(args: tuple[Any, ...]) -> int:
+    """The loss reads twice the logits that it overwrites."""
+    return 2 * args[2][0].nbytes if args[0] == "cross_entropy" else 0
 
 
 def _distinct_bytes(tensor: Tensor) -> int:
