@@ -13,7 +13,7 @@ CORE_TESTS := tests/step/test_parity.py tests/step/test_optimizers.py tests/mode
 # Tests start many interpreters, and each would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-quick test-slow test-cuda test-floors gpu-check gpu-bundle
+.PHONY: demo test lint test-quick test-slow test-cuda test-kernels test-floors gpu-check gpu-bundle
 
 demo: .venv/.installed
 	$(BIN)/snugtune train examples/sql.yaml
@@ -39,6 +39,12 @@ test-slow: .venv/.installed-for-tests
 # On this machine's card, or else on emulated ones.
 test-cuda: .venv-cuda/.installed
 	$(CUDA_BIN)/python tools/test_cuda.py $(FLAGS)
+
+# Compiles every Triton kernel for capability 7.5, 8.6, 8.9 and 9.0, on emulated cards.
+test-kernels: .venv-cuda/.installed
+	for gpu in T4 RTX3060 RTX4090 H100; do \
+		$(CUDA_BIN)/python tools/emulator/emulate.py --gpu $$gpu --shapes -- python tests/kernel_calls.py || exit 1; \
+	done
 
 # The tests that lean most on other libraries, on the lowest versions that pyproject.toml allows.
 test-floors: .venv-floors/.installed

@@ -93,6 +93,7 @@ def main() -> None:
         )
         faults = {
             f"is off by over {_MOST_ERROR:.0%}": abs(error) > _MOST_ERROR,
+            "lost its fused kernels": result["has_lost_kernels"],
             "passed its budget": result["reserved"] > cap,
             "needed a recovery": result["has_recovered"],
             "did not compile": plan["setup"]["compile"] and not result["is_compiled"],

@@ -66,6 +66,7 @@ def count(model: str, data: str, out: str, options: dict[str, Any]) -> dict[str,
         "plan": plans[0].model_dump(mode="json"),
         "allocated": torch.cuda.max_memory_allocated(device),
         "reserved": torch.cuda.max_memory_reserved(device),
+        "has_lost_kernels": "kernel-failed" in codes,
         "has_recovered": "out-of-memory" in codes,
         "is_compiled": plans[0].setup.compile and "compile-failed" not in codes,
         # The first step also makes the optimizer's state.

@@ -75,6 +75,7 @@ def main() -> None:
         for path, fields in {
             "stock": card | {"path": "stock"},
             "fast": ours,
+            "fused": ours | {"kernels": "triton"},
             "compiled": ours | {"compile": True},
         }.items():
             counts = count(source, job, Setup.model_validate(fields))

@@ -58,3 +58,4 @@ def test_the_prediction_and_the_cap_hold(train, tmp_path, family, options):
     assert torch.cuda.max_memory_allocated() == pytest.approx(plan.peak_tensor_bytes, rel=0.02)
     assert result.peak_bytes == torch.cuda.max_memory_reserved() + CUDA_CONTEXT
     assert fusing.COMPILER.failure is None
+    assert "kernel-failed" not in codes

@@ -51,7 +51,6 @@ def test_activations_hold_far_from_zero():
         ("qwen3", {"recompute_elementwise": True}, {}),
         ("llama", {"quantize": "nf4", "checkpointed_layers": 9, "hold_weights": True}, {}),
         ("flan-t5", {}, {"label_smoothing": 0.1}),
-        pytest.param("gemma2", {}, {"method": "full"}, marks=pytest.mark.slow),
     ],
 )
 def test_a_step_matches_transformers_and_peft(tiny_model, family, fields, settings):

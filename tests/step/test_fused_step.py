@@ -12,6 +12,7 @@ from snugtune.models.passes.elementwise import RmsNorm
 from snugtune.models.passes.residuals import ResidualLayer
 from snugtune.ops.formats import Nf4
 from snugtune.ops.kernels.kernel import using_kernels
+from snugtune.ops.recompute import checkpointed
 from snugtune.ops.remaking import recipe_of, with_recipe
 from snugtune.planner.trace.recorder import Recorder
 from snugtune.planner.trace.timeline import Timeline
@@ -128,6 +129,13 @@ def test_a_recipe_serves_only_the_whole_unchanged_result():
     y = with_recipe(x.neg(), torch.neg, x)
     assert recipe_of(y) is recipe_of(y.squeeze(0)) is not None
     assert recipe_of(y[0, :2]) is recipe_of(y[0].t()) is recipe_of(y.mul_(2)) is None
+
+
+def test_a_recipe_does_not_enter_a_checkpoint():
+    """Under offloading the replay gets a copy, and would save other tensors than the first call did."""
+    x, seen = torch.ones(4, 4, requires_grad=True), []
+    checkpointed(lambda y, _: seen.append(recipe_of(y)), with_recipe(x.neg(), torch.neg, x), None)
+    assert seen == [None]
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3"])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from snugtune.ops.holding import Held, current_held
 from snugtune.ops.matmul import Matmul
@@ -63,7 +63,8 @@ def project(
 
 
 def _weight_of(layer: Weighted, held: Held | None) -> Tensor:
-    return layer.weight_OI() if held is None else held.get(id(layer), layer.weight_OI)
+    # Joined plain weights are a view that is made for each call, and cost nothing.
+    return held.get(layer, layer.weight_OI) if held and isinstance(layer, nn.Module) else layer.weight_OI()
 
 
 class _Linear(torch.autograd.Function):

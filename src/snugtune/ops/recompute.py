@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from snugtune.ops.holding import Held, holding
 from snugtune.ops.offload import CheckpointOffload
+from snugtune.ops.remaking import forget_recipe
 
 # Of some tokens, and their tile's number.
 TokenWise = Callable[[Tensor, int], Tensor]
@@ -25,6 +26,8 @@ def checkpointed(
     """`layer(hidden, is_replaying)`, keeping only `hidden`."""
     if not torch.is_grad_enabled():
         return layer(hidden, False)
+    # A replay must save what the first call does, and may get a copy of this, which has no recipe.
+    forget_recipe(hidden)
     calls, held = itertools.count(), Held(is_for_tiles=False) if holds_weights else None
 
     def run(hidden: Tensor) -> Any:

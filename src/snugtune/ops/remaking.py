@@ -24,6 +24,10 @@ def with_recipe(result: Tensor, make: Callable[..., Tensor], *inputs: Any) -> Te
     return result
 
 
+def forget_recipe(x: Tensor) -> None:
+    vars(x if x._base is None else x._base).pop("recipe", None)
+
+
 def recipe_of(x: Tensor) -> Recipe | None:
     """Also for a view that only groups the whole result's dimensions in another way."""
     whole = x if x._base is None else x._base

@@ -60,9 +60,11 @@ def few_rows(reads: Reads, writes: Writes, random: np.random.Generator) -> tuple
 
 def random_like(like: Tensor, rows: int, random: np.random.Generator) -> Tensor:
     shape = (rows, *like.shape[1:])
-    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, like.stride(), strict=True))
+    # A single row counts as dense whatever its stride, and several with that stride would not.
+    strides = (like.shape[1:].numel(), *like.stride()[1:]) if like.is_contiguous() else like.stride()
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if like.is_floating_point():
         values = torch.from_numpy(2 * random.standard_normal(span, np.float32))
     else:
         values = torch.from_numpy(random.integers(256, size=span))
-    return values.to(like.dtype).to(like.device).as_strided(shape, like.stride())
+    return values.to(like.dtype).to(like.device).as_strided(shape, strides)
