@@ -48,6 +48,7 @@ SHAPES = {38: Shape(2560, 24, 128), 14: Shape(2048, 16, 128), 7: Shape(1024, 24)
 _ZERO = "--engine deepspeed --set zero_stage="
 CASES = {
     "default": Case(),
+    "unfused": Case("--set kernels=plain", needs_card=True),
     "fp16": Case("--set dtype=fp16", needs_card=True),
     "nf4": Case("--quantize nf4", ("bitsandbytes",)),
     "int8": Case("--quantize int8", ("bitsandbytes",)),

@@ -20,7 +20,7 @@ _SECONDS_ALONE, _SECONDS_AMONG_OTHERS = 500, 7200
 # The most valuable first.
 PARTS = {
     "tests": ["tests"],
-    "speed": ["default", "peer"],
+    "speed": ["default", "unfused", "peer"],
     "formats": ["nf4", "compiled", "fp16", "full", "int8"],
     "memory": ["tight", "checkpointed", "streamed", "offloaded", "disk"],
     "engines": ["generate", "ddp", "fsdp", "zero3", "zero-offload"],

@@ -15,7 +15,8 @@ from snugtune.spec.setup import Setup
 pytestmark = pytest.mark.gpu
 
 SHAPES = [(9, 4), (1, 1), (17, 20)]
-DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+# The steps below prove them in fp32.
+DTYPES = [torch.float16, torch.bfloat16]
 
 
 @pytest.fixture(autouse=True)

@@ -21,7 +21,7 @@ from snugtune.spec.setup import Setup
 SHAPES = [(9, 4), (6, 17), (1, 1), (30, 11)]
 FUSED = {"kernels": "triton", "join_projections": True, "recompute_elementwise": True}
 LEAN = {"checkpointed_layers": 9, "feed_forward_tile": 24, "hold_weights": True}
-USUAL = ("flan-t5", "llama", "qwen3", "gemma3", "neox")
+USUAL = [("flan-t5", "lora"), ("llama", "lora"), ("gemma3", "lora"), ("neox", "lora"), ("qwen3", "full")]
 
 
 def result(folder, setup, loss_scale=1.0, **settings):
@@ -46,7 +46,7 @@ def recorded(folder, **fields):
 @pytest.mark.parametrize(
     ("family", "method"),
     [
-        (family, method) if family in USUAL else slow(family, method)
+        (family, method) if (family, method) in USUAL else slow(family, method)
         for family in FAST_FAMILIES
         for method in ("lora", "full")
     ],
