@@ -172,6 +172,8 @@ for name in [name for name in sys.modules if name.startswith("snugtune.")]:
     del sys.modules[name]
 sys.modules.update(dict.fromkeys(["resource", "fcntl", "pwd", "termios", "pty"]))
 names = [each.name for each in pkgutil.walk_packages(snugtune.__path__, "snugtune.") if "__main__" not in each.name]
+# These need Triton, and are imported only on a card that has it.
+names = [name for name in names if ".kernels.programs." not in name]
 print(len([importlib.import_module(name) for name in names]))
 """
     assert (
