@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from snugtune.ops.device import Device
+from snugtune.ops.kernels.kernel import KERNELS
+from snugtune.ops.kernels.nf4 import decode_nf4
 from snugtune.spec.errors import import_extra
 
 Shape = tuple[int, ...]
@@ -83,6 +85,8 @@ class Nf4:
     def decode(self, parts: list[Tensor], shape: Shape, dtype: torch.dtype) -> Tensor:
         if len(shape) == 3:
             return self._decode_several(parts, shape, dtype)
+        if KERNELS.is_on and self.double and self.codes == "nf4":
+            return decode_nf4(parts, shape, dtype)
         packed, scales, *outer = parts
         if outer:
             scales = torch.ops.bitsandbytes.dequantize_blockwise.default(

@@ -8,7 +8,7 @@ from snugtune.planner.advice import mixtures
 from snugtune.planner.advice.pinned import advice
 from snugtune.planner.cost.estimate import Estimate
 from snugtune.planner.problem import Problem
-from snugtune.planner.search.compiling import COMPILE_SECONDS
+from snugtune.planner.search.limits import why_no_kernels
 from snugtune.planner.search.searching import NOTICEABLE, Search
 from snugtune.planner.search.variants import VARIANT_FIELDS, matmul_rate
 from snugtune.planner.trace.operations import UNKNOWN
@@ -90,10 +90,15 @@ def _choices(chosen: Estimate, search: Search) -> Iterator[tuple[str, str, str]]
         choice = f"The first {setup.shared_prefix:,} tokens are computed once in a micro-batch"
         yield "shared_prefix", choice, "since every example begins with them"
     if setup.compile:
-        choice = (
-            f"Norms and activations are compiled, which takes about {COMPILE_SECONDS} s before the first step"
-        )
-        yield "compile", choice, "since the run is long enough to repay that"
+        yield "compile", "Norms and activations go through torch.compile", "as was asked"
+    if setup.kernels == "triton":
+        yield "kernels", "Norms, rotations, activations and the loss are fused kernels", "which save launches"
+    elif problem.hardware.kind == "cuda" and setup.path != "stock" and not setup.compile:
+        why = why_no_kernels(setup, problem) or "a model this small would not repay compiling them"
+        yield "kernels", "No fused kernels are used", f"since {why}"
+    if setup.recompute_elementwise:
+        choice = "Norms and activations are computed again in backward"
+        yield "recompute_elementwise", choice, "which costs less than a whole layer"
     if frames := len(problem.workload.sample(setup).frames):
         sizes = f"{frames} sizes" if frames > 1 else "one size"
         choice = f"Micro-batches are padded to {sizes} and replayed as CUDA graphs"

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from snugtune.data.packing import Batch
 from snugtune.models.network import Network
 from snugtune.ops.fusing import compiling
+from snugtune.ops.kernels.kernel import using_kernels
 from snugtune.ops.labels import labelled
 from snugtune.step.graphs.passes import FramedPasses
 from snugtune.step.optimizer import Optimizer, TorchAdamW
@@ -44,10 +45,10 @@ class Step:
         return torch.stack([loss, self._gradient_norm().to(loss) if self._gradients() else loss * 0])
 
     def _plain_passes(self, batches: Sequence[Batch], weight: float, seed: int) -> Tensor:
-        losses = []
+        losses, setup = [], self.network.runtime.setup
         for index, batch in enumerate(batches):
             self.network.runtime.masks.draw(seed + index)
-            with compiling(self.network.runtime.setup.compile):
+            with compiling(setup.compile), using_kernels(setup.kernels):
                 loss = self._backward(
                     batch, 0.0 if batch.is_filler else weight, is_last=index == len(batches) - 1
                 )

@@ -87,14 +87,12 @@ class Pricer:
         return self._estimate(figures, setup)
 
     def _anchor_for(self, setup: Setup) -> Setup:
-        """One that is traced already and differs only in compiling or in a few layers' treatment, or else itself."""
+        """One that is traced already and differs only in a few layers' treatment, or else itself."""
         source = self.problem.source
         # What checkpointing a layer saves depends on its kind and its stack, which a rough price averages.
         is_uniform = source.kinds_of_layer == 1 and not source.is_seq2seq
         counts = {name: getattr(setup, name) for name in (LAYER_COUNTS if is_uniform else LAYER_COUNTS[1:])}
-        kind = setup.model_copy(
-            update={name: min(1, count) for name, count in counts.items()} | {"compile": False}
-        )
+        kind = setup.model_copy(update={name: min(1, count) for name, count in counts.items()})
         anchor = self._anchors.setdefault(kind, setup)
         if any(abs(getattr(anchor, name) - count) > _NEAR_LAYERS for name, count in counts.items()):
             anchor = self._anchors[kind] = setup

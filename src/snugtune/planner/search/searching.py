@@ -214,8 +214,9 @@ class Search:
         return None
 
     def _is_hopeless(self, ladder: list[Setup], counts: tuple[str, ...], correction: int) -> bool:
-        """No rung makes the weights smaller, so the leanest are traced only if those fit."""
-        weights = self.pricer.rough(self._maxed(ladder[0], counts)[0]).parts.get("weights", 0)
+        """The leanest rungs are traced only if the weights fit, which depend only on what is streamed."""
+        first = ladder[0].model_copy(update={"stream_experts_only": ladder[-1].stream_experts_only})
+        weights = self.pricer.rough(self._maxed(first, counts)[0]).parts.get("weights", 0)
         leanest = (each for last in ladder[-2:] for each in self._placements(last, counts))
         return weights > self.problem.hardware.memory_bytes or not any(
             self._settle(each, counts, correction) for each in leanest

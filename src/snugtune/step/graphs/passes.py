@@ -11,6 +11,7 @@ from snugtune.data.packing import Batch, Ints
 from snugtune.models.framed import FramedBatch, padded
 from snugtune.models.network import Network
 from snugtune.ops.fusing import compiling
+from snugtune.ops.kernels.kernel import using_kernels
 
 # In numbers. Kernels read quickest from addresses that are multiples of 16 bytes.
 _ALIGNMENT = 8
@@ -75,7 +76,7 @@ class FramedPasses:
         ]
         # A graph keeps its masks' places, so those must not depend on when it was captured.
         runtime.masks.draw(seed=0)
-        with compiling(runtime.setup.compile):
+        with compiling(runtime.setup.compile), using_kernels(runtime.setup.kernels):
             loss = self.network(FramedBatch.of(tensors, frame))
             (loss * self._weight).backward()
         self._loss.add_(loss.detach())
