@@ -46,6 +46,7 @@ def codes_of(result):
     [
         ("flan-t5", {"attention": "efficient"}, {}),
         ("mistral", {"attention": "flash", "dtype": "fp16", "storage": "fp16"}, {}),
+        slow("qwen3", {"attention": "flash", "dtype": "fp16", "storage": "fp16", "kernels": "triton"}, {}),
         slow("flan-t5", {"attention": "efficient", "checkpointed_layers": 9}, {"method": "full"}),
         slow("mistral", {"attention": "efficient", "quantize": "nf4"}, {}),
         slow("gemma2", {"attention": "math", "feed_forward_tile": 32}, {"method": "full"}),

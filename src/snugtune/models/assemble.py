@@ -148,7 +148,7 @@ def _stock_network(
         set_attention(model, implementation)
     new_rows = _new_rows(model, job, device, loader, new_token_ids)
     if job.method == "lora" and (given := lora_settings(source.outline, job))["target_modules"]:
-        linears_only = {
+        linears_only: dict[str, Any] = {
             "target_parameters": None,
             "rank_pattern": {},
             "alpha_pattern": {},

@@ -41,7 +41,7 @@ _ENGINE_CODE_BYTES = {"deepspeed": 100 * MIB}
 _FORWARD_SHARE = 0.4
 # Evaluation plans its own batches inside this peak, which has room for at least one short answer.
 _LEAST_CACHED_TOKENS = 256
-_LASTING_PARTS = ("weights", "adapters", "optimizer")
+LASTING_PARTS = ("weights", "adapters", "optimizer")
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def estimate(figures: Figures, setup: Setup, problem: Problem, interpreter_bytes
             "activations": round(sizes.get("activations", 0))
         }
         peak = sum(parts.values())
-    passing = peak - sum(parts.get(name, 0) for name in _LASTING_PARTS)
+    passing = peak - sum(parts.get(name, 0) for name in LASTING_PARTS)
 
     # Loading, sampling and saving happen while no gradient, activation or optimizer state exists.
     model = parts.get("weights", 0) + parts.get("adapters", 0)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from snugtune.planner.cost.estimate import Estimate
+from snugtune.planner.cost.estimate import LASTING_PARTS, Estimate
 from snugtune.planner.cost.pricing import Pricer
 from snugtune.planner.problem import Problem
 from snugtune.planner.search.ladder import rungs
@@ -106,7 +106,7 @@ class Search:
         """By rough estimates, the best first."""
         unhindered = self._rough(rungs(self.variants[0].setup, self.problem)[0])
         found: list[Candidate] = []
-        promising = self._promising()
+        promising, put_off = self._promising(), []
         for place, (departure, start) in enumerate(promising):
             # Nothing is quicker than the unhindered setup, so at this point no less exact variant can win.
             quickest = min((each.estimate.seconds for each in found), default=math.inf)
@@ -114,10 +114,16 @@ class Search:
             if quickest <= (_PRICE_OF_EXACTNESS if is_less_exact else NOTICEABLE) * unhindered.seconds:
                 self._spared += [each.setup for each in promising[place:]]
                 break
-            if not self._could_repay_rounding(start, unhindered, quickest):
-                self._spared.append(start)
+            if self._plain_form(start) != start:
+                put_off.append(Variant(departure, start))
             elif self._could_hold_weights(start, unhindered) and (fitted := self._fit(start)):
                 found.append(Candidate(departure, fitted, start))
+        for departure, start in put_off:
+            if not self._could_win(Variant(departure, start), unhindered, found):
+                self._spared.append(start)
+            elif fitted := self._fit(start):
+                found.append(Candidate(departure, fitted, start))
+        self._spared.sort(key=[each.setup for each in promising].index)
         return ranked(found)
 
     def leanest(self) -> Estimate:
@@ -156,21 +162,23 @@ class Search:
             if not (is_sliver and each.setup.differences(first).keys() & {"optimizer", "adapter_storage"})
         ]
 
-    def _could_repay_rounding(self, start: Setup, traced: Estimate, quickest: float) -> bool:
-        """A bound for a smaller optimizer or narrower adapters, from traces that the plain variant has made."""
+    def _plain_form(self, start: Setup) -> Setup:
+        """Of a LoRA variant that only has a smaller optimizer or narrower adapters. Otherwise itself."""
         first = self.variants[0].setup
         plain = start.model_copy(
             update={"optimizer": first.optimizer, "adapter_storage": first.adapter_storage}
         )
-        if (
-            self.problem.job.method != "lora"
-            or plain == start
-            or all(each.setup != plain for each in self.variants)
-        ):
-            return True
-        spared = round(traced.figures["trained numbers"] * (_state_bytes(plain) - _state_bytes(start)))
-        best = self._fit(plain, -spared)
-        return best is not None and _PRICE_OF_EXACTNESS * best.seconds < quickest
+        is_variant = self.problem.job.method == "lora" and any(each.setup == plain for each in self.variants)
+        return plain if is_variant else start
+
+    def _could_win(self, variant: Variant, traced: Estimate, found: list[Candidate]) -> bool:
+        """A bound from the traces that its plain form has made, given all the memory that it could spare."""
+        plain = self._plain_form(variant.setup)
+        spared = traced.figures["trained numbers"] * (_state_bytes(plain) - _state_bytes(variant.setup))
+        if (best := self._fit(plain, -round(spared))) is None:
+            return False
+        hoped = Candidate(variant.departure, best, variant.setup)
+        return ranked([*found, hoped])[0] is hoped
 
     def _could_hold_weights(self, start: Setup, traced: Estimate) -> bool:
         """A bound that spares tracing the many hopeless ways to train every weight."""
@@ -195,7 +203,10 @@ class Search:
                 # After a rung that fits as it is, only a card's smaller batches can save memory at no cost.
                 if found and found[-1].setup in ladder and not self._only_resizes(found[-1].setup, rung):
                     break
-                options = [self._settle(each, counts, correction) for each in self._placements(rung, counts)]
+                placed = (
+                    self._placements(rung, counts) if self._has_room(ladder, rung, counts, correction) else ()
+                )
+                options = [self._settle(each, counts, correction) for each in placed]
                 fastest = min(filter(None, options), key=lambda each: each.seconds, default=None)
                 if fastest is None:
                     if rung is ladder[0] and self._is_hopeless(ladder, counts, correction):
@@ -214,12 +225,17 @@ class Search:
         return None
 
     def _is_hopeless(self, ladder: list[Setup], counts: tuple[str, ...], correction: int) -> bool:
-        """The leanest rungs are traced only if the weights fit, which depend only on what is streamed."""
-        first = ladder[0].model_copy(update={"stream_experts_only": ladder[-1].stream_experts_only})
-        weights = self.pricer.rough(self._maxed(first, counts)[0]).parts.get("weights", 0)
-        leanest = (each for last in ladder[-2:] for each in self._placements(last, counts))
-        return weights > self.problem.hardware.memory_bytes or not any(
-            self._settle(each, counts, correction) for each in leanest
+        lasts = (last for last in ladder[-2:] if self._has_room(ladder, last, counts, correction))
+        leanest = (each for last in lasts for each in self._placements(last, counts))
+        return not any(self._settle(each, counts, correction) for each in leanest)
+
+    def _has_room(self, ladder: list[Setup], rung: Setup, counts: tuple[str, ...], correction: int) -> bool:
+        """For what lasts, which is the same on all rungs that stream the same. It spares tracing the others."""
+        first = ladder[0].model_copy(update={"stream_experts_only": rung.stream_experts_only})
+        parts = self.pricer.rough(self._maxed(first, counts)[0]).parts
+        return (
+            sum(parts.get(name, 0) for name in LASTING_PARTS) + correction
+            <= self.problem.hardware.memory_bytes
         )
 
     def _only_resizes(self, setup: Setup, rung: Setup) -> bool:
