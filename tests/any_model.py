@@ -12,8 +12,9 @@ from transformers.pytorch_utils import Conv1D
 
 from snugtune.inference.export.files import write_shards
 from snugtune.models.adapter import SavedAdapter
+from snugtune.models.peft_settings import lora_settings
 from snugtune.models.source import ModelSource
-from snugtune.models.targets import linear_layers, lora_settings, resolve_targets, transformer_layers
+from snugtune.models.targets import linear_layers, resolve_targets, transformer_layers
 from snugtune.models.weights.loading import Loader, compute_buffers
 from snugtune.models.weights.merging import merged_tensors
 from snugtune.models.weights.named import Weights

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import regex
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from snugtune.models.targets import matches, targets_in_pattern
+from snugtune.models.peft_settings import targets_in_pattern
+from snugtune.models.targets import matches
 from snugtune.spec.errors import InputError
 
 CONFIG_FILE = "adapter_config.json"

@@ -26,12 +26,13 @@ from snugtune.models.passes.linear import (
     our_linear,
     swap_linears,
 )
+from snugtune.models.peft_settings import lora_settings
 from snugtune.models.probe.probing import traits_by_kind, traits_of
 from snugtune.models.runtime import Runtime
 from snugtune.models.source import ModelSource
 from snugtune.models.stock import StockNetwork, attention_implementation
 from snugtune.models.t5 import T5_TYPES, T5Backbone, decoder_start_id
-from snugtune.models.targets import lora_settings, matches, transformer_layers
+from snugtune.models.targets import matches, transformer_layers
 from snugtune.models.weights.checkpoint import Checkpoint
 from snugtune.models.weights.initializing import compute_buffers
 from snugtune.models.weights.loading import Loader, Movable

@@ -4,11 +4,12 @@ import json
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import transformers
 
 from snugtune.spec.errors import InputError
+from snugtune.spec.setup import Quantize
 
 DEPTH_KEYS = (
     *("num_hidden_layers", "num_layers", "n_layer", "n_layers", "num_blocks", "num_layers_per_stack"),
@@ -127,3 +128,28 @@ def scale_rope(name: str, config: Any, factor: float) -> None:
         far = {kind: each | scaled for kind, each in by_kind.items() if "sliding" not in kind}
         stack.rope_parameters = parameters | (far if by_kind else scaled)
         stack.max_position_embeddings = int(stack.max_position_embeddings * factor)
+
+
+def saved_quantization(name: str, raw: dict[str, Any]) -> Quantize:
+    settings = raw.get("quantization_config")
+    if not settings:
+        return "none"
+    kind = settings.get("quant_method") if isinstance(settings, dict) else "an unknown method"
+    if kind in ("fp8", "mxfp4"):
+        return cast(Quantize, kind)
+    if kind in (None, "bitsandbytes") and settings.get("load_in_8bit"):
+        return "int8"
+    if kind in (None, "bitsandbytes") and settings.get("load_in_4bit"):
+        return "nf4" if settings.get("bnb_4bit_quant_type") == "nf4" else "fp4"
+    raise InputError(
+        f"The model {name} is quantized with {kind}, and only bitsandbytes, FP8 and MXFP4 can be tuned.",
+        "Give the model that it was made from, which its model card names as `base_model`, and add "
+        "`--quantize nf4`. That needs about as much memory as any other 4-bit format.",
+    )
+
+
+def fp8_block(raw: dict[str, Any]) -> tuple[int, int] | None:
+    match raw.get("quantization_config"):
+        case {"weight_block_size": [int(rows), int(columns)]} if rows > 0 and columns > 0:
+            return rows, columns
+    return None

@@ -7,7 +7,7 @@ import json
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 import transformers
@@ -16,8 +16,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from snugtune.models.configs import (
     auto_class,
     every_config,
+    fp8_block,
     not_a_text_model,
     parse_config,
+    saved_quantization,
     scale_rope,
     set_dropout,
     text_stacks,
@@ -84,7 +86,7 @@ class ModelSource:
     def checkpoint(self) -> Checkpoint:
         """Downloads the weights if they are not cached."""
         checkpoint = Checkpoint(self.name, commit=self.commit)
-        checkpoint.fp8_block = self.fp8_block
+        checkpoint.fp8_block = fp8_block(self.raw)
         return checkpoint
 
     @property
@@ -132,28 +134,7 @@ class ModelSource:
 
     @property
     def saved_quantization(self) -> Quantize:
-        settings = self.raw.get("quantization_config")
-        if not settings:
-            return "none"
-        kind = settings.get("quant_method") if isinstance(settings, dict) else "an unknown method"
-        if kind in ("fp8", "mxfp4"):
-            return cast(Quantize, kind)
-        if kind in (None, "bitsandbytes") and settings.get("load_in_8bit"):
-            return "int8"
-        if kind in (None, "bitsandbytes") and settings.get("load_in_4bit"):
-            return "nf4" if settings.get("bnb_4bit_quant_type") == "nf4" else "fp4"
-        raise InputError(
-            f"The model {self.name} is quantized with {kind}, and only bitsandbytes, FP8 and MXFP4 can be tuned.",
-            "Give the model that it was made from, which its model card names as `base_model`, and add "
-            "`--quantize nf4`. That needs about as much memory as any other 4-bit format.",
-        )
-
-    @property
-    def fp8_block(self) -> tuple[int, int] | None:
-        match self.raw.get("quantization_config"):
-            case {"weight_block_size": [int(rows), int(columns)]} if rows > 0 and columns > 0:
-                return rows, columns
-        return None
+        return saved_quantization(self.name, self.raw)
 
     @property
     def has_separate_head(self) -> bool:

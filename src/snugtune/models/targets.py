@@ -1,7 +1,6 @@
 """Which linear layers, experts and routers a job adapts."""
 
 import copy
-import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -18,10 +17,8 @@ from snugtune.models.towers import left_out, outermost
 from snugtune.spec.errors import InputError, did_you_mean
 from snugtune.spec.job import Job
 
-# What `lora_settings` writes for a multimodal model: anywhere but in these towers, these targets.
-_OUTSIDE_TOWERS = (r"(?!(?:", r")\.)(?:.*\.)?(?:", ")")
 # What an expert's layers are called in published files, with the stacks that they may be part of.
-_EXPERT_LAYERS = {
+EXPERT_LAYERS = {
     **dict.fromkeys(("gate_up_proj", "gate_proj", "w1", "w3"), ("gate_up_proj",)),
     "up_proj": ("gate_up_proj", "up_proj"),
     **dict.fromkeys(("down_proj", "w2"), ("down_proj",)),
@@ -159,7 +156,7 @@ def resolve_targets(
         is_parameter = "." in target and any(matches(name, (target,)) for name in (*stacks, *weights))
         if is_parameter or any(matches(name, (target,)) for name in names):
             return (target,)
-        inside = [name for name in stacks if matches(name, _EXPERT_LAYERS.get(target, ()))]
+        inside = [name for name in stacks if matches(name, EXPERT_LAYERS.get(target, ()))]
         inside += [name for name in weights if matches(name, (f"{target}.weight",))]
         return groups.get(target) or endings(inside)
 
@@ -168,7 +165,7 @@ def resolve_targets(
     for target in targets if any(found.values()) else ():
         found[target] = found[target] or (target,) * any(matches(name, (target,)) for name in left_out(model))
     if unmatched := [target for target, each in found.items() if not each]:
-        short_names = _short_names(names) + tuple(each for each in ("experts", "router") if groups[each])
+        short_names = short_names_of(names) + tuple(each for each in ("experts", "router") if groups[each])
         raise InputError(
             f"No linear layer of this model is called {' or '.join(unmatched)}.",
             f"{did_you_mean(unmatched[0], short_names)}Its linear layers are: {', '.join(short_names)}. "
@@ -181,14 +178,14 @@ def endings(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(".".join(name.split(".")[-2:]) for name in names))
 
 
-def _short_names(names: Iterable[str]) -> tuple[str, ...]:
+def short_names_of(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name.rpartition(".")[2] for name in names))
 
 
 def _every_target(model: Any, names: list[str]) -> tuple[str, ...]:
     # PEFT must not find a target's name on any other module.
-    others = _short_names(dict(model.named_modules()).keys() - set(names))
-    return _short_names(names) if set(others).isdisjoint(_short_names(names)) else tuple(names)
+    others = short_names_of(dict(model.named_modules()).keys() - set(names))
+    return short_names_of(names) if set(others).isdisjoint(short_names_of(names)) else tuple(names)
 
 
 def _misread_by_peft(model: Any, names: list[str]) -> set[str]:
@@ -203,56 +200,3 @@ def _is_in_scan(model: Any, name: str) -> bool:
     owner, _, last = name.rpartition(".")
     is_mamba = all(hasattr(model.get_submodule(owner), each) for each in ("A_log", "D"))
     return is_mamba and last in ("out_proj", "dt_proj")
-
-
-def lora_settings(model: Any, job: Job) -> dict[str, Any]:
-    """The job's adapter, in the words of PEFT's `LoraConfig`."""
-    assert job.rank and job.alpha is not None and job.targets is not None
-    parameters = adapted_parameters(model, job.targets)
-    of_weights = [
-        each for each in job.targets if "." in each and any(matches(name, (each,)) for name in parameters)
-    ]
-    settings = {
-        "task_type": "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
-        "r": job.rank,
-        "lora_alpha": int(job.alpha) if job.alpha.is_integer() else job.alpha,
-        "lora_dropout": job.lora_dropout,
-        "target_modules": _peft_targets(model, tuple(each for each in job.targets if each not in of_weights)),
-        "fan_in_fan_out": any(
-            isinstance(module, Conv1D) and matches(name, job.targets)
-            for name, module in model.named_modules()
-        ),
-    }
-    if not parameters:
-        return settings
-    stacks = [re.escape(each) for each in endings(name for name, each in parameters.items() if each.experts)]
-    return settings | {
-        "target_parameters": of_weights,
-        # PEFT refuses any beside those.
-        "lora_dropout": 0.0,
-        "rank_pattern": dict.fromkeys(stacks, job.expert_rank),
-        "alpha_pattern": dict.fromkeys(stacks, job.alpha / job.rank * (job.expert_rank or 0)),
-    }
-
-
-def _peft_targets(model: Any, targets: tuple[str, ...]) -> list[str] | str:
-    """Spelled so that PEFT finds these layers in the whole published model, and nothing else."""
-    is_in_towers = any(matches(name, targets) for name in left_out(model))
-    stacks = set(_short_names(name for name, each in model.named_parameters() if each.dim() == 3)) - {
-        "weight"
-    }
-    # PEFT takes `up_proj` for the experts' stacked `gate_up_proj` too, and there reads a pattern as short names.
-    if stacks and any(is_in_towers or each in (*_EXPERT_LAYERS, *stacks, "gate") for each in targets):
-        return [name for name in linear_layers(model) if matches(name, targets)]
-    if not is_in_towers:
-        return list(targets)
-    start, middle, end = _OUTSIDE_TOWERS
-    towers, names = ("|".join(map(re.escape, each)) for each in (outermost(left_out(model)), targets))
-    return start + towers + middle + names + end
-
-
-def targets_in_pattern(pattern: str) -> tuple[str, ...] | None:
-    """None unless `lora_settings` wrote it."""
-    names = r"((?:\w|\\\.|\|)+)"
-    found = re.fullmatch(names.join(map(re.escape, _OUTSIDE_TOWERS)), pattern)
-    return tuple(found[2].replace("\\", "").split("|")) if found else None

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from snugtune.planner import explain
+from snugtune.planner.advice import notes
 from snugtune.planner.cost.calibrate import slowdown_now
 from snugtune.planner.cost.estimate import Estimate
 from snugtune.planner.cost.pricing import Pricer
@@ -135,7 +136,7 @@ def plan_blind(problem: Problem, why: str) -> Plan:
     fix = "It runs one example at a time with checkpointing, and --memory cannot be promised."
     untraceable = Finding(code="untraceable", severity="warning", message=why, fix=fix)
     return _bare_plan(setup, problem).model_copy(
-        update={"findings": (untraceable, *explain.findings(setup, problem))}
+        update={"findings": (untraceable, *notes.findings(setup, problem))}
     )
 
 
@@ -174,9 +175,9 @@ def _plan(chosen: Estimate, search: Search) -> Plan:
         "reasons": tuple(explain.reasons(chosen, search)),
         "rejected": tuple(explain.rivals(chosen, search)),
         "findings": (
-            *explain.findings(chosen.setup, problem),
-            *explain.unpriced(chosen),
-            *explain.instead_of_streaming(chosen, search),
+            *notes.findings(chosen.setup, problem),
+            *notes.unpriced(chosen),
+            *notes.instead_of_streaming(chosen, search),
         ),
     }
     return _bare_plan(chosen.setup, problem).model_copy(update=figures)

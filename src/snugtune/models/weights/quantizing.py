@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers.quantizers.quantizers_utils import should_convert_module
 
+from snugtune.models.configs import fp8_block
 from snugtune.models.source import ModelSource
 from snugtune.models.weights.named import StoredWeights
 from snugtune.models.weights.packed import not_as_configured
@@ -99,7 +100,7 @@ class Quantizer:
         if any(_is_skipped(name.rpartition(".")[0], each) for each in skipped):
             return None
         if self._quantize == "fp8":
-            return Fp8(self._source.fp8_block)
+            return Fp8(fp8_block(self._source.raw))
         if self._quantize == "mxfp4":
             return Mxfp4() if is_stack else None
         # Experts were linear layers until transformers 5, and bitsandbytes leaves their stacks alone.

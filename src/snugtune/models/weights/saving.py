@@ -18,8 +18,9 @@ from snugtune.models.adapter import KEY_PREFIX, WEIGHTS_FILE, SavedAdapter
 from snugtune.models.adapter_config import CONFIG_FILE
 from snugtune.models.generation_config import language_settings, write_generation_config
 from snugtune.models.network import Network
+from snugtune.models.peft_settings import lora_settings
 from snugtune.models.source import ModelSource
-from snugtune.models.targets import adapted_parameters, head_name, linear_layers, lora_settings, matches
+from snugtune.models.targets import adapted_parameters, head_name, linear_layers, matches
 from snugtune.models.towers import left_out
 from snugtune.models.weights.checkpoint import DTYPES, Checkpoint
 from snugtune.models.weights.merging import copied

@@ -1,16 +1,14 @@
 """Finding the fastest setup that fits, and giving up exactness only where the rule for `auto` allows it."""
 
-import bisect
 import math
-from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from snugtune.planner.cost.estimate import LASTING_PARTS, Estimate
+from snugtune.planner.cost.estimate import Estimate
 from snugtune.planner.cost.pricing import Pricer
 from snugtune.planner.problem import Problem
+from snugtune.planner.search.fitting import NOTICEABLE, Fitter
 from snugtune.planner.search.ladder import rungs
-from snugtune.planner.search.limits import why_not
 from snugtune.planner.search.variants import VARIANT_FIELDS, Variant, usable_dtypes, variants
 from snugtune.spec.errors import InputError
 from snugtune.spec.plan import Rejected
@@ -22,8 +20,6 @@ _PRICE_OF_EXACTNESS = 2
 # On a CPU, bf16's rounding is accepted for at least this gain.
 WORTH_ROUNDING_SECONDS, _WORTH_ROUNDING_SHARE = 60, 0.1
 _MOST_CORRECTIONS = 3
-# Times closer than this count as equal, and then the setup that needs least memory wins.
-NOTICEABLE = 1.02
 # A large model's products gain little from more.
 _AMPLE_TOKENS = 2048
 _LEAST_STATE_BYTES = {"adamw": 4, "adamw8bit": 2, "adafactor": 0}
@@ -54,6 +50,7 @@ class Search:
         self.problem, self.pricer = problem, Pricer(problem)
         # The setups that were weighed, for the explanation.
         self.weighed: dict[Setup, Estimate] = {}
+        self._fitter = Fitter(problem, self.pricer, self.weighed)
         # Those of them that were traced in full, and the variants of which none fitted then.
         self.confirmed: dict[Setup, Estimate] = {}
         self.missed: set[Setup] = set()
@@ -84,15 +81,19 @@ class Search:
         tries = (
             (rung, counts) for counts in (LAYER_COUNTS[:1], LAYER_COUNTS) for rung in (usual, ladder[-1])
         )
-        return next(filter(None, (self._settle(rung, counts, 0) for rung, counts in tries)), None)
+        return next(filter(None, (self._fitter.settle(rung, counts, 0) for rung, counts in tries)), None)
 
     def _next_best(self) -> Estimate | None:
         """After every candidate has missed, the most exact that fits of the variants that they had spared."""
         for start in self._spared:
             # The allocator's share of the error is partly luck, so only the least of it is counted on.
             error = min(map(self.rough_error, self.confirmed))
-            has_room = self._leanest_of(start).peak_bytes + error <= self.problem.hardware.memory_bytes
-            if has_room and (fitted := self._fit(start, error)) and (checked := self._checked(start, fitted)):
+            has_room = self._fitter.leanest_of(start).peak_bytes + error <= self.problem.hardware.memory_bytes
+            if (
+                has_room
+                and (fitted := self._fitter.fit(start, error))
+                and (checked := self._checked(start, fitted))
+            ):
                 return checked
             self.missed.add(start)
         return None
@@ -104,7 +105,7 @@ class Search:
     @cached_property
     def candidates(self) -> list[Candidate]:
         """By rough estimates, the best first."""
-        unhindered = self._rough(rungs(self.variants[0].setup, self.problem)[0])
+        unhindered = self._fitter.rough(rungs(self.variants[0].setup, self.problem)[0])
         found: list[Candidate] = []
         promising, put_off = self._promising(), []
         for place, (departure, start) in enumerate(promising):
@@ -116,12 +117,12 @@ class Search:
                 break
             if self._plain_form(start) != start:
                 put_off.append(Variant(departure, start))
-            elif self._could_hold_weights(start, unhindered) and (fitted := self._fit(start)):
+            elif self._could_hold_weights(start, unhindered) and (fitted := self._fitter.fit(start)):
                 found.append(Candidate(departure, fitted, start))
         for departure, start in put_off:
             if not self._could_win(Variant(departure, start), unhindered, found):
                 self._spared.append(start)
-            elif fitted := self._fit(start):
+            elif fitted := self._fitter.fit(start):
                 found.append(Candidate(departure, fitted, start))
         self._spared.sort(key=[each.setup for each in promising].index)
         return ranked(found)
@@ -135,7 +136,7 @@ class Search:
         }
         if self.problem.hardware.ram_bytes is None and len({kind[0] for kind in extremes}) > 1:
             extremes = {kind: each for kind, each in extremes.items() if not kind[0]}
-        return min(map(self._leanest_of, extremes.values()), key=lambda each: each.excess)
+        return min(map(self._fitter.leanest_of, extremes.values()), key=lambda each: each.excess)
 
     def _dtypes(self) -> list[Dtype]:
         """Decided with no budget in view, so that a tight and a loose one round alike."""
@@ -147,14 +148,14 @@ class Search:
             starts = [variants(self.problem, [dtype])[0][0].setup for dtype in dtypes]
         except InputError:
             return dtypes
-        exact, rounded = (self._rough(rungs(start, self.problem)[0]).seconds for start in starts)
+        exact, rounded = (self._fitter.rough(rungs(start, self.problem)[0]).seconds for start in starts)
         is_worth_it = exact - rounded > max(WORTH_ROUNDING_SECONDS, _WORTH_ROUNDING_SHARE * exact)
         return dtypes[1:] if is_worth_it else dtypes
 
     def _promising(self) -> list[Variant]:
         """A smaller optimizer or narrower adapters are no help where that state is a sliver of the budget."""
         first = self.variants[0].setup
-        state = 8 * self._rough(rungs(first, self.problem)[0]).figures["trained numbers"]
+        state = 8 * self._fitter.rough(rungs(first, self.problem)[0]).figures["trained numbers"]
         is_sliver = state < 0.05 * self.problem.hardware.memory_bytes
         return [
             each
@@ -175,7 +176,7 @@ class Search:
         """A bound from the traces that its plain form has made, given all the memory that it could spare."""
         plain = self._plain_form(variant.setup)
         spared = traced.figures["trained numbers"] * (_state_bytes(plain) - _state_bytes(variant.setup))
-        if (best := self._fit(plain, -round(spared))) is None:
+        if (best := self._fitter.fit(plain, -round(spared))) is None:
             return False
         hoped = Candidate(variant.departure, best, variant.setup)
         return ranked([*found, hoped])[0] is hoped
@@ -193,118 +194,6 @@ class Search:
             self.refused.append(Rejected(setup=start, reason=reason))
         return least <= self.problem.hardware.memory_bytes
 
-    def _fit(self, start: Setup, correction: int = 0) -> Estimate | None:
-        """The leanest of one variant's fastest rough estimates that fit, with `correction` bytes added to each."""
-        ladder = rungs(start, self.problem)
-        # Streaming leans on a link or a disk whose pace is least certain, so it comes after all else.
-        for counts in (LAYER_COUNTS[:1], LAYER_COUNTS):
-            found: list[Estimate] = []
-            for rung in ladder:
-                # After a rung that fits as it is, only a card's smaller batches can save memory at no cost.
-                if found and found[-1].setup in ladder and not self._only_resizes(found[-1].setup, rung):
-                    break
-                placed = (
-                    self._placements(rung, counts) if self._has_room(ladder, rung, counts, correction) else ()
-                )
-                options = [self._settle(each, counts, correction) for each in placed]
-                fastest = min(filter(None, options), key=lambda each: each.seconds, default=None)
-                if fastest is None:
-                    if rung is ladder[0] and self._is_hopeless(ladder, counts, correction):
-                        break
-                    continue
-                # Time falls along the ladder while leaner rungs spare checkpointing or streaming, then rises.
-                least = min((each.seconds for each in found), default=math.inf)
-                found.append(fastest)
-                if fastest.seconds > NOTICEABLE * least or (
-                    len(counts) > 1 and NOTICEABLE * fastest.seconds > least
-                ):
-                    break
-            if found:
-                limit = NOTICEABLE * min(each.seconds for each in found)
-                return min((each for each in found if each.seconds <= limit), key=self._room_taken)
-        return None
-
-    def _is_hopeless(self, ladder: list[Setup], counts: tuple[str, ...], correction: int) -> bool:
-        lasts = (last for last in ladder[-2:] if self._has_room(ladder, last, counts, correction))
-        leanest = (each for last in lasts for each in self._placements(last, counts))
-        return not any(self._settle(each, counts, correction) for each in leanest)
-
-    def _has_room(self, ladder: list[Setup], rung: Setup, counts: tuple[str, ...], correction: int) -> bool:
-        """For what lasts, which is the same on all rungs that stream the same. It spares tracing the others."""
-        first = ladder[0].model_copy(update={"stream_experts_only": rung.stream_experts_only})
-        parts = self.pricer.rough(self._maxed(first, counts)[0]).parts
-        return (
-            sum(parts.get(name, 0) for name in LASTING_PARTS) + correction
-            <= self.problem.hardware.memory_bytes
-        )
-
-    def _only_resizes(self, setup: Setup, rung: Setup) -> bool:
-        """A CPU's batches are small already, and smaller products are slower there than a trace can tell."""
-        return not self.problem.is_cpu and rung.differences(setup).keys() <= {
-            "micro_batch_tokens",
-            "loss_chunk",
-        }
-
-    def _room_taken(self, estimate: Estimate) -> int:
-        """Setups that checkpoint or stream all fill the budget, so among them the first and simplest wins."""
-        setup = estimate.setup
-        return 2**62 if setup.checkpointed_layers or setup.streamed_layers else estimate.peak_bytes
-
-    def _placements(self, rung: Setup, counts: tuple[str, ...]) -> Iterator[Setup]:
-        yield rung
-        other: dict[str, Any] = {"allocator": "lean"} if self.problem.is_cpu else {"stream_from": "disk"}
-        if other.keys() & self.problem.pins.keys() or not other.items() - dict(rung).items():
-            return
-        placed = rung.model_copy(update=other)
-        # Where layers stream from makes no difference unless some can.
-        if self.problem.is_cpu or (
-            self.problem.hardware.ram_bytes and self._maxed(placed, counts)[0].streamed_layers
-        ):
-            yield placed
-
-    def _settle(self, rung: Setup, counts: tuple[str, ...], correction: int) -> Estimate | None:
-        """With the fewest layers checkpointed that fit, or with all of them and the fewest streamed."""
-        hardware = self.problem.hardware
-
-        def fits(candidate: Setup) -> bool:
-            return self.pricer.rough(candidate).peak_bytes + correction <= hardware.memory_bytes
-
-        setup, last = self._maxed(rung, counts)
-        if last is not None and fits(setup):
-            options = [setup.model_copy(update={last: count}) for count in range(self.pricer.layers + 1)]
-            options = [each for each in options if not why_not(each, self.problem)]
-            fewest = 0 if fits(options[0]) else bisect.bisect_left(options, True, key=fits)
-            setup = options[fewest]
-            self._rough(options[max(0, fewest - 1)])
-        priced = self._rough(setup)
-        has_ram = (self.problem.is_cpu and setup.engine == "local") or priced.host_ram_bytes <= (
-            hardware.ram_bytes or math.inf
-        )
-        return priced if fits(setup) and has_ram else None
-
-    def _maxed(self, setup: Setup, counts: tuple[str, ...]) -> tuple[Setup, str | None]:
-        """With every layer under each count that is free to change, and the last of those."""
-        last = None
-        for name in counts:
-            most = setup.model_copy(update={name: self.pricer.layers})
-            if name not in self.problem.pins and not why_not(most, self.problem):
-                setup, last = most, name
-        return setup, last
-
-    def _leanest_of(self, start: Setup) -> Estimate:
-        ladder = rungs(start, self.problem)
-        # Offloading, the last rung, can take more RAM than there is.
-        lasts = (
-            ladder[-2:] if ladder[-1].offload_checkpoints and self.problem.hardware.ram_bytes else ladder[-1:]
-        )
-        setups = [
-            self._maxed(each, counts)[0]
-            for rung in lasts
-            for counts in (LAYER_COUNTS[:1], LAYER_COUNTS)
-            for each in self._placements(rung, counts)
-        ]
-        return min(map(self._rough, setups), key=lambda each: each.excess)
-
     def _checked(self, start: Setup, rough: Estimate) -> Estimate | None:
         """Traces every layer, and searches again with the rough estimate's error allowed for."""
         best: Estimate | None = None
@@ -317,10 +206,10 @@ class Search:
                 best = exact
             # Each miss widens the allowance, so that the search ends on the safe side.
             widening = 0 if best else (len(seen) - 1) * exact.excess
-            candidate = self._fit(start, self.rough_error(exact.setup) + widening)
+            candidate = self._fitter.fit(start, self.rough_error(exact.setup) + widening)
             if best and candidate and candidate.seconds > 0.98 * self.pricer.rough(best.setup).seconds:
                 break
-        if best is None and (leanest := self._exact(self._leanest_of(start).setup)).fits:
+        if best is None and (leanest := self._exact(self._fitter.leanest_of(start).setup)).fits:
             return leanest
         if best is None:
             self.missed.add(start)
@@ -328,9 +217,4 @@ class Search:
 
     def _exact(self, setup: Setup) -> Estimate:
         priced = self.weighed[setup] = self.confirmed[setup] = self.pricer.exact(setup)
-        return priced
-
-    def _rough(self, setup: Setup) -> Estimate:
-        priced = self.pricer.rough(setup)
-        self.weighed.setdefault(setup, priced)
         return priced
