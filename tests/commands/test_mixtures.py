@@ -10,6 +10,8 @@ from any_model import logits, open_source
 from safetensors.torch import load_file
 
 import snugtune
+from snugtune.doctor.pricing.examination import anatomy_of
+from snugtune.doctor.targets import reach
 from snugtune.models.targets import resolve_targets
 from snugtune.spec.errors import InputError
 
@@ -32,6 +34,15 @@ ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 def test_targets_are_resolved_once_and_for_all(tiny_model, family, given, meant):
     skeleton = open_source(tiny_model(family)).skeleton()
     assert resolve_targets(skeleton, given) == resolve_targets(skeleton, meant) == meant
+
+
+def test_the_doctor_takes_an_experts_layers_for_their_stacks_as_peft_does(tiny_model):
+    given = ("q_proj", "gate_proj", "up_proj", "down_proj")
+    for family, stacks in (("qwen3-moe", EXPERTS), ("gpt-oss", ())):
+        source = open_source(tiny_model(family))
+        model = peft.inject_adapter_in_model(peft.LoraConfig(target_modules=list(given)), source.skeleton())
+        assert any(".experts" in name and "lora_" in name for name in model.state_dict()) == bool(stacks)
+        assert reach(given, anatomy_of(source)).targets == ("q_proj", *stacks)
 
 
 def test_the_plan_says_what_trains(tiny_model):

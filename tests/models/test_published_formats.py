@@ -173,6 +173,31 @@ def test_a_run_keeps_the_format_and_its_export_is_the_merged_model(tiny_model, t
     torch.testing.assert_close(logits(exported), expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("name", "ending"), [("int8", ".SCB"), ("mxfp4", "_scales"), ("fp8 with one scale", "_inv")]
+)
+def test_missing_scales_are_refused(tiny_model, tmp_path, name, ending):
+    quantized, _ = publish(CASES[name], tiny_model(CASES[name].family), tmp_path)
+    tensors = load_file(file := f"{quantized}/model.safetensors")
+    scales = tensors.pop(key := next(each for each in tensors if each.endswith(ending)))
+    save_file(tensors | ({key: scales[:-1].clone()} if name == "mxfp4" else {}), f"{file}.new")
+    shutil.move(f"{file}.new", file)
+    with pytest.raises(InputError, match="not quantized as its config says"):
+        make_step(quantized, Setup(quantize=CASES[name].kind))
+
+
+def test_a_plan_sees_that_bitsandbytes_left_stacks_in_16_bits(tiny_model, tmp_path):
+    for family, is_packed in (("gpt-oss", False), ("qwen3-moe", True)):
+        case = four_bit(family, "nf4", True)
+        case.make = lambda name, weight, make=case.make: (
+            make(name, weight) if weight.dim() == 2 else ({name: weight}, weight)
+        )
+        quantized, _ = publish(case, tiny_model(family), tmp_path / family)
+        assert open_job(quantized)[1].has_packed_experts == is_packed
+        Path(quantized, "model.safetensors").unlink()
+        assert open_job(quantized)[1].has_packed_experts == is_packed
+
+
 @pytest.mark.parametrize("shape", [(64, 32), (5, 7), (96, 96)])
 def test_nf4_rounds_no_more_than_its_codes_lie_apart_at_any_width(shape):
     weight = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * torch.rand(shape[0], 1)

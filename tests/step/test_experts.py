@@ -142,8 +142,8 @@ def test_any_routing_puts_each_slot_once_with_its_own_expert(data, count, active
 @pytest.mark.gpu
 @pytest.mark.parametrize("setup", ["grouped from ram", "loop from disk"])
 def test_experts_match_on_a_card(tiny_model, setup):
-    step = make_step(tiny_model("gpt-oss"), SETUPS[setup], "cuda")
-    assert_same(loss_and_gradients(step, CORPUS), reference(tiny_model("gpt-oss")))
+    step = make_step(tiny_model("gpt-oss"), SETUPS[setup], "cuda", targets=WITH_ROUTER)
+    assert_same(loss_and_gradients(step, CORPUS), reference(tiny_model("gpt-oss"), targets=WITH_ROUTER))
 
 
 @pytest.mark.gpu

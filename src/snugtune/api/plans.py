@@ -56,8 +56,10 @@ def _key(request: Request, examples: int | None, longest: bool) -> Path | None:
             for name in ("config.json", "generation_config.json")
             if (path := folder / name).exists()
         ]
+        # What a quantized model's files hold can change its plan.
+        sizes = sorted((path.name, path.stat().st_size) for path in folder.glob("*.safetensors"))
     except OSError:
         return None
     settings = [each and each.model_dump() for each in (job, machine, request.earlier_setup, *catalogue())]
     digests = [hashlib.sha256(each).hexdigest() for each in files]
-    return cache.key("plans", settings, digests, examples, longest, list(map(why_missing, FLOORS)))
+    return cache.key("plans", settings, digests, sizes, examples, longest, list(map(why_missing, FLOORS)))

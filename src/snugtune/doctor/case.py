@@ -1,7 +1,7 @@
 """All that the rules look at: the script, and what is known of its model and its machine."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from snugtune.doctor.script import Script
 from snugtune.spec.diagnosis import ScriptFinding
@@ -24,6 +24,10 @@ class Anatomy:
     linear_layers: tuple[str, ...]
     # What PEFT adapts when it is not told.
     usual_targets: tuple[str, ...] | str
+    # The old names of an expert's layers that PEFT takes for their stacks, with the targets that mean those.
+    expert_layers: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    # Of the weights, in stacks of experts.
+    expert_share: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -31,8 +31,11 @@ def reach(targets: tuple[str, ...] | str, anatomy: Anatomy) -> Reach:
             (short if is_every_such else tuple(layers)) or None, () if found else (targets,), not found
         )
     linear, every = _endings(anatomy.linear_layers), _endings(anatomy.modules)
-    unmatched = tuple(target for target in targets if target not in every)
-    return Reach(tuple(each for each in targets if each in linear) or None, unmatched, unmatched == targets)
+    unmatched = tuple(each for each in targets if each not in every and not anatomy.expert_layers.get(each))
+    stacks = dict.fromkeys(stack for each in targets for stack in anatomy.expert_layers.get(each, ()))
+    return Reach(
+        (*(each for each in targets if each in linear), *stacks) or None, unmatched, unmatched == targets
+    )
 
 
 def _endings(names: tuple[str, ...]) -> set[str]:

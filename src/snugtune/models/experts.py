@@ -3,6 +3,8 @@
 from typing import Any, NamedTuple
 
 from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import MergeModulelist
 
 # In the order in which a module holds them.
 STACK_NAMES = ("gate_up_proj", "up_proj", "down_proj")
@@ -54,6 +56,12 @@ def expert_stacks(model: Any) -> dict[str, nn.Parameter]:
         for own, stack in module.named_parameters(recurse=False)
         if own in STACK_NAMES
     }
+
+
+def publishes_each_expert(model: Any) -> bool:
+    """Whether its files have tensors of their own for each expert, which were linear layers before transformers 5."""
+    steps = (each for rule in get_model_conversion_mapping(model) for each in getattr(rule, "operations", ()))
+    return any(isinstance(each, MergeModulelist) for each in steps)
 
 
 def routers(model: Any) -> dict[str, Any]:

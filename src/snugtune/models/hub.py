@@ -25,6 +25,10 @@ def quiet_libraries() -> Iterator[None]:
         warnings.simplefilter("ignore")
         for logger in loggers:
             logger.setLevel(logging.ERROR)
+        # It logs a traceback for each operation that cannot be traced, and raises the error as well.
+        loggers.append(tracing := logging.getLogger("torch._subclasses.fake_tensor"))
+        levels.append(tracing.level)
+        tracing.setLevel(logging.CRITICAL)
         transformers.logging.disable_progress_bar()
         try:
             yield

@@ -26,7 +26,7 @@ from snugtune.models.configs import (
     without_kernels,
 )
 from snugtune.models.depth import layer_kinds, period, set_depth, shorten_towers
-from snugtune.models.experts import ExpertSizes, expert_sizes, has_own_experts, routers
+from snugtune.models.experts import ExpertSizes, expert_sizes, has_own_experts, publishes_each_expert, routers
 from snugtune.models.hub import DOWNLOAD_AGAIN
 from snugtune.models.targets import transformer_layers
 from snugtune.models.towers import remove_towers
@@ -35,7 +35,7 @@ from snugtune.spec.errors import InputError
 from snugtune.spec.hub import fetch, resolve_commit
 from snugtune.spec.job import Job
 from snugtune.spec.model_facts import ModelFacts
-from snugtune.spec.setup import Dtype, Quantize
+from snugtune.spec.setup import BITSANDBYTES_FORMATS, Dtype, Quantize
 
 _MOST_DENSE_LAYERS = 6
 _DTYPE_NAMES: dict[str, Dtype] = {"bfloat16": "bf16", "float16": "fp16"}
@@ -186,6 +186,19 @@ class ModelSource:
     def experts(self) -> ExpertSizes | None:
         """Of those that go through transformers' experts interface."""
         return expert_sizes(self.outline)
+
+    @cached_property
+    def has_packed_experts(self) -> bool:
+        """For a model from bitsandbytes, which quantized experts only while they were linear layers."""
+        if not self.experts or self.saved_quantization not in BITSANDBYTES_FORMATS:
+            return False
+        with contextlib.suppress(InputError):
+            if Path(self.name).is_dir():
+                names = self.checkpoint().entries
+                return any(".experts." in name and name.endswith((".absmax", ".SCB")) for name in names)
+        return str(self.raw.get("transformers_version")).startswith("4.") and publishes_each_expert(
+            self.outline
+        )
 
     @cached_property
     def fixed_parameters(self) -> set[str]:

@@ -4,7 +4,7 @@ import math
 import tempfile
 import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -100,32 +100,45 @@ def from_ram(device: Device, layers: list[list[Tensor]]) -> Loader:
     return load
 
 
-def from_files(device: Device, read: Callable[[int, Tensor], None], most: int) -> Loader:
-    """`read` fills host memory, on a thread, while the layer before is copied and computed."""
+def from_files(device: Device, read: Callable[[int, Tensor], None], sizes: list[int]) -> Loader:
+    """`read` fills host memory, on a thread. A CPU's buffers are host memory themselves."""
     reader = ThreadPoolExecutor(1, thread_name_prefix="snugtune-stream")
     if device.torch.type == "cpu":
         return lambda index, buffer: reader.submit(read, index, buffer).result
-    staging = [device.host_empty((most,), torch.uint8) for _ in range(2)]
-    emptied: list[Wait] = [lambda: None] * 2
+    return _Staging(device, read, sizes, reader).load
 
-    def load(index: int, buffer: Tensor) -> Wait:
-        slot = index % 2
-        host = staging[slot][: len(buffer)]
 
-        def fill(until_empty: Wait) -> None:
-            until_empty()
-            read(index, host)
+class _Staging:
+    """While a card computes one layer, the next is copied to it, and the one after that is read."""
 
-        reading = reader.submit(fill, emptied[slot])
+    def __init__(
+        self, device: Device, read: Callable[[int, Tensor], None], sizes: list[int], reader: Executor
+    ) -> None:
+        self._device, self._read, self._sizes, self._reader = device, read, sizes, reader
+        self._pinned = [device.host_empty((max(sizes),), torch.uint8) for _ in range(2)]
+        # For each of the two: the layer that was last read into it, and the wait until its last copy has left.
+        self._readings: dict[int, tuple[int, Future[Tensor]]] = {}
+        self._emptied: list[Wait] = [lambda: None] * 2
+        self._latest = -1
 
-        def wait() -> None:
-            reading.result()
-            device.start_copy(buffer, host)()
-            emptied[slot] = device.mark()
-
+    def load(self, index: int, buffer: Tensor) -> Wait:
+        wait = self._device.start_copy(buffer, self._reading(index).result())
+        self._emptied[index % 2] = self._device.mark()
+        following, self._latest = index + (1 if index > self._latest else -1), index
+        if 0 <= following < len(self._sizes):
+            self._reading(following)
         return wait
 
-    return load
+    def _reading(self, index: int) -> Future[Tensor]:
+        slot = index % 2
+        if self._readings.get(slot, (None,))[0] != index:
+            self._readings[slot] = index, self._reader.submit(self._fill, index, self._emptied[slot])
+        return self._readings[slot][1]
+
+    def _fill(self, index: int, until_empty: Wait) -> Tensor:
+        until_empty()
+        self._read(index, layer := self._pinned[index % 2][: self._sizes[index]])
+        return layer
 
 
 def spilled(read: Callable[[int, Tensor], None], sizes: list[int]) -> Callable[[int, Tensor], None]:

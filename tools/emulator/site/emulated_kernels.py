@@ -88,5 +88,8 @@ def _implementation(func: OpOverload) -> Callable[..., Any]:
         return lambda x, dim, _: func(x, dim, False)
     if func in (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default):
         return lambda gradient, y, dim, _: func(gradient, y, dim, gradient.dtype)
+    if func is aten.histc.default:
+        # The CPU counts only floats.
+        return lambda x, *args, **kwargs: func(x.double(), *args, **kwargs)
     has_cpu_kernel = torch._C._dispatch_has_computed_kernel_for_dispatch_key(func.name(), "CPU")
     return func if has_cpu_kernel or func.namespace != "aten" else torch._decomp.decomposition_table[func]

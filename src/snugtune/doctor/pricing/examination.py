@@ -14,8 +14,9 @@ from snugtune.doctor.case import Anatomy, Case, Findings
 from snugtune.doctor.pricing import memory_rules, speed_rules
 from snugtune.doctor.pricing.replay import Replay, optimizer_like
 from snugtune.doctor.script import finding
+from snugtune.models.experts import expert_stacks, publishes_each_expert
 from snugtune.models.source import ModelSource
-from snugtune.models.targets import linear_layers
+from snugtune.models.targets import EXPERT_LAYERS, endings, linear_layers, matches
 from snugtune.planner.cost.pricing import UntraceableError
 from snugtune.planner.defaults import with_model_defaults
 from snugtune.planner.planning import make_plan
@@ -52,6 +53,12 @@ def anatomy_of(source: ModelSource) -> Anatomy:
         modules=tuple(name for name, _ in model.named_modules(remove_duplicate=False) if name),
         linear_layers=tuple(linear_layers(model)),
         usual_targets=_peft_default_targets(source.config.model_type),
+        expert_layers={
+            layer: endings(name for name in expert_stacks(model) if matches(name, stacks))
+            for layer, stacks in EXPERT_LAYERS.items()
+            if source.experts and layer != "gate_up_proj" and publishes_each_expert(model)
+        },
+        expert_share=source.experts.numbers / source.parameter_count if source.experts else 0.0,
     )
 
 

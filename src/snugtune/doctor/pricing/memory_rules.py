@@ -90,6 +90,8 @@ def _cure(replay: Replay) -> str:
         if steps
         else ""
     )
+    if replay.script.is_quantized and replay.case.anatomy and (share := replay.case.anatomy.expert_share):
+        return f"{tried}bitsandbytes leaves the experts, {share:.0%} of the weights, in 16 bits. See snugtune's plan."
     return f"{tried}Shorten the examples, or see snugtune's plan."
 
 

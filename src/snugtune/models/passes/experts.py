@@ -39,7 +39,7 @@ def swap_experts(model: Any, runtime: Runtime, unread: Collection[str] = ()) -> 
     for name, module in expert_modules(model).items():
         up, down = Stack(module, "gate_up_proj" if module.has_gate else "up_proj"), Stack(module, "down_proj")
         activation = module._apply_gate if module.has_gate else module.act_fn
-        module.ours = Experts(up, down, activation, matmul, runtime.setup.experts)
+        module.ours = Experts(up, down, activation, matmul, runtime.setup.experts, runtime.setup.names_a_card)
         module.is_unread = name in unread
         module.config._experts_implementation = _IMPLEMENTATION
         stacks |= {f"{name}.{each.name}": each for each in (up, down)}

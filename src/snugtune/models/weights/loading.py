@@ -145,7 +145,7 @@ class Loader:
             load = from_ram(device, host)
         else:
             is_made_here = self._setup.quantize != "none" and not self.quantizer.is_published
-            load = from_files(device, spilled(read, sizes) if is_made_here else read, max(sizes))
+            load = from_files(device, spilled(read, sizes) if is_made_here else read, sizes)
         stream = LayerStream(buffers, sizes, load)
         self.on_device += stream.buffers
         for index, layer in enumerate(places):

@@ -49,14 +49,16 @@ def packed_at(checkpoint: Checkpoint, entry: Entry, expert: int = 0) -> Packed |
     for codes, ending in _STATES.items():
         if name + ending in entries:
             return _from_4bit(checkpoint, entry, codes)
-    if entry.dtype == torch.int8 and (maxima := entries.get(name.removesuffix("weight") + "SCB")):
+    if entry.dtype == torch.int8 and name.endswith("weight"):
+        if (maxima := entries.get(name.removesuffix("weight") + "SCB")) is None:
+            raise not_as_configured(name)
         return Packed(name, Int8(), entry.shape, lambda: [checkpoint.read(entry), checkpoint.read(maxima)])
     if entry.dtype == torch.float8_e4m3fn:
         return _from_fp8(checkpoint, entry, expert)
     if weight_name(checkpoint, name) != name:
-        if len(entry.shape) != 4:
-            raise not_as_configured(name)
         both = entry, entries[name.removesuffix(_BLOCKS) + "_scales"]
+        if len(entry.shape) != 4 or both[1].shape != entry.shape[:3]:
+            raise not_as_configured(name)
         shape = entry.shape[1], 2 * entry.shape[2] * entry.shape[3]
         return Packed(
             name, Mxfp4(), shape, lambda: [*map(partial(checkpoint.read_one, expert), both), Mxfp4.pairs()]

@@ -103,8 +103,7 @@ class Quantizer:
             return Fp8(fp8_block(self._source.raw))
         if self._quantize == "mxfp4":
             return Mxfp4() if is_stack else None
-        # Experts were linear layers until transformers 5, and bitsandbytes leaves their stacks alone.
-        if is_stack and not str(self._source.raw.get("transformers_version")).startswith("4."):
+        if is_stack and not self._source.has_packed_experts:
             return None
         return (
             Int8()

@@ -26,9 +26,11 @@ class Experts(nn.Module):
         activation: Callable[[Tensor], Tensor],
         matmul: Matmul,
         kernel: ExpertsKernel,
+        is_card: bool,
     ) -> None:
         super().__init__()
         self.up, self.down, self.matmul, self.kernel = up, down, matmul, kernel
+        self._pads = matmul.kernel == "onednn" or (matmul.dtype == torch.bfloat16 and not is_card)
         # In a tuple, so that a module does not become a child of this one too.
         self._activation = (activation,)
         # Whether what `up` gives is kept for backward. Making it again there needs no further copy of a weight.
@@ -51,7 +53,7 @@ class Experts(nn.Module):
     def route(self, experts_TK: Tensor) -> tuple[Routing, Iterator[Group]]:
         count = self.up.count
         if self.kernel == "loop":
-            routing = Routing(experts_TK, count, _ONEDNN_ROWS if self.matmul.kernel == "onednn" else 1)
+            routing = Routing(experts_TK, count, _ONEDNN_ROWS if self._pads else 1)
             return routing, routing.by_expert()
         routing = Routing(experts_TK, count, block_rows(experts_TK, count))
         return routing, routing.in_blocks(self.up.in_features * self.up.out_features)

@@ -73,7 +73,7 @@ def findings(setup: Setup, problem: Problem) -> Iterator[Finding]:
 def instead_of_streaming(chosen: Estimate, search: Search) -> Iterator[Finding]:
     """Streaming keeps the weights exact at a price in RAM and time, which its user may not want to pay."""
     setup, problem = chosen.setup, search.problem
-    is_exact = setup.quantize in ("none", problem.source.saved_quantization)
+    is_exact = setup.quantize == "none" or setup.quantize == problem.source.saved_quantization == "fp8"
     is_open = is_exact and not problem.asked_for.keys() & {"quantize", "streamed_layers"}
     if not (chosen.fits and setup.streamed_layers and is_open and (nf4 := search.in_nf4(setup))):
         return

@@ -197,7 +197,9 @@ def estimate(figures: Figures, setup: Setup, problem: Problem, interpreter_bytes
 
 def first_use_bytes(setup: Setup, problem: Problem) -> int:
     uses_onednn = problem.is_cpu and (setup.matmul == "onednn" or setup.dtype == "bf16")
-    return _FIRST_USE_BYTES + uses_onednn * _ONEDNN_CODE_BYTES + setup.compile * _COMPILER_BYTES
+    # Experts bring so many shapes that both of its caches fill.
+    caches = uses_onednn * (2 if problem.source.experts else 1)
+    return _FIRST_USE_BYTES + caches * _ONEDNN_CODE_BYTES + setup.compile * _COMPILER_BYTES
 
 
 def cublas_workspace_bytes(hardware: Hardware) -> int:

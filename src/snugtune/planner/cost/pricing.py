@@ -47,7 +47,8 @@ class Pricer:
         source, period = problem.source, problem.source.layer_period
         # A rough price needs a layer of each kind, and an exact one needs them in the model's own proportions.
         few = max(map(len, source.shallow.layer_kinds), default=2)
-        self._rough_depths = self._two_depths(few, range(1, 1 + _MOST_STEP))
+        # Where two kinds take turns, one more layer would leave half of the model out.
+        self._rough_depths = self._two_depths(few, range(2 if period == 2 else 1, 1 + _MOST_STEP))
         self._exact_depths = self._two_depths(max(2, period), [period])
 
     def _two_depths(self, first: int, steps: Iterable[int]) -> list[ModelSource]:
@@ -178,7 +179,15 @@ class Pricer:
         hardware = self.problem.hardware
         segments: Allocator = "expandable" if hardware.expandable_segments else "fixed"
         allocator = segments if hardware.kind == "cuda" else None
-        key = cache.key("traces", source.raw, source.config.to_dict(), settings, batches, allocator)
+        key = cache.key(
+            "traces",
+            source.raw,
+            source.config.to_dict(),
+            source.has_packed_experts,
+            settings,
+            batches,
+            allocator,
+        )
         if saved := cache.load(key):
             tallies = {
                 name: [(label, OpCost(*work), n) for label, work, n in saved[name]]

@@ -39,6 +39,12 @@ def ranked(found: list[Candidate]) -> list[Candidate]:
     )
 
 
+def _is_better(rival: Estimate, best: Estimate, share: float) -> bool:
+    """If it takes under this share of the time, or about as long without streaming."""
+    is_steadier = best.setup.streamed_layers and not rival.setup.streamed_layers
+    return rival.seconds < (NOTICEABLE if is_steadier else share) * best.seconds
+
+
 def _state_bytes(setup: Setup) -> int:
     """For each number of an adapter, with its gradient and the optimizer's state."""
     size = DTYPE_BYTES[setup.adapter_storage]
@@ -125,7 +131,16 @@ class Search:
             elif fitted := self._fitter.fit(start):
                 found.append(Candidate(departure, fitted, start))
         self._spared.sort(key=[each.setup for each in promising].index)
-        return ranked(found)
+        return ranked([each for each in found if not self._rounds_for_little(each, found)])
+
+    def _rounds_for_little(self, candidate: Candidate, found: list[Candidate]) -> bool:
+        """On a CPU, so that a tight budget gives a short run the losses of a loose one."""
+        return self.problem.is_cpu and any(
+            other.departure < candidate.departure
+            and other.start.differences(candidate.start).keys() & set(VARIANT_FIELDS) <= {"dtype", "storage"}
+            and other.estimate.seconds < candidate.estimate.seconds + WORTH_ROUNDING_SECONDS
+            for other in found
+        )
 
     def leanest(self) -> Estimate:
         """The setup that needs least, when neither speed nor exactness is an object."""
@@ -202,12 +217,12 @@ class Search:
         while candidate is not None and candidate.setup not in seen and len(seen) < _MOST_CORRECTIONS:
             seen.add(candidate.setup)
             exact = self._exact(candidate.setup)
-            if exact.fits and (best is None or exact.seconds < best.seconds):
+            if exact.fits and (best is None or _is_better(exact, best, 1)):
                 best = exact
             # Each miss widens the allowance, so that the search ends on the safe side.
             widening = 0 if best else (len(seen) - 1) * exact.excess
             candidate = self._fitter.fit(start, self.rough_error(exact.setup) + widening)
-            if best and candidate and candidate.seconds > 0.98 * self.pricer.rough(best.setup).seconds:
+            if best and candidate and not _is_better(candidate, self.pricer.rough(best.setup), 0.98):
                 break
         if best is None and (leanest := self._exact(self._fitter.leanest_of(start).setup)).fits:
             return leanest
