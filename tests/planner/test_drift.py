@@ -92,7 +92,8 @@ def test_grouped_experts_take_the_same_memory_whatever_the_routing(tiny_model, m
 
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_the_loop_over_experts_is_priced_for_the_worst_routing(tiny_model, method):
-    folder, setup = tiny_model("gpt-oss"), Setup(checkpointed_layers=9, loss_chunk=8, attention="math")
+    streamed = EXPERTS_STREAMED if method == "lora" else {}
+    folder, setup = tiny_model("gpt-oss"), Setup(checkpointed_layers=9, loss_chunk=8, **streamed)
     job, source = open_job(folder, method=method)
     sample = sample_for(source, setup)
     traced, step = trace(source, job, setup, sample), make_step(folder, setup, method=method)

@@ -28,6 +28,7 @@ SETUPS = {
     "grouped from ram": Setup(experts="grouped", micro_batch_tokens=45, **STREAMED),
     "loop from disk": Setup(stream_from="disk", **STREAMED),
     "whole layers streamed": Setup(streamed_layers=2),
+    "grouped from disk": Setup(experts="grouped", stream_from="disk", **STREAMED),
     "stock": Setup(path="stock", attention="eager", micro_batch_tokens=90, checkpointed_layers=1),
 }
 WITH_ROUTER = ("all-linear", "router")
@@ -142,7 +143,9 @@ def test_any_routing_puts_each_slot_once_with_its_own_expert(data, count, active
 @pytest.mark.gpu
 @pytest.mark.parametrize("setup", ["grouped from ram", "loop from disk"])
 def test_experts_match_on_a_card(tiny_model, setup):
-    step = make_step(tiny_model("gpt-oss"), SETUPS[setup], "cuda", targets=WITH_ROUTER)
+    step = make_step(
+        tiny_model("gpt-oss"), SETUPS[setup].model_copy(update={"norm": "cuda"}), "cuda", targets=WITH_ROUTER
+    )
     assert_same(loss_and_gradients(step, CORPUS), reference(tiny_model("gpt-oss"), targets=WITH_ROUTER))
 
 

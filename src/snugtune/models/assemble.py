@@ -80,6 +80,7 @@ def assemble(
     for matrix in (matrix for pair in network.adapters().values() for matrix in pair):
         matrix.data = matrix.data.to(TORCH_DTYPES[setup.adapter_storage])
     network.weights_on_device, network.weights_on_host = loader.on_device, loader.on_host
+    network.streamed_bytes = loader.streamed_bytes
     # A model with no adapter is quantized only to be used.
     if job.method != "lora" and setup.quantize == "none":
         _unfreeze(network.model, source, job)

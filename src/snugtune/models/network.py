@@ -67,6 +67,7 @@ class Network(nn.Module):
         # Streamed weights and their buffers, which are no parameters.
         self.weights_on_device: list[Tensor] = []
         self.weights_on_host: list[Tensor] = []
+        self.streamed_bytes = 0
 
     @property
     def model(self) -> Any:

@@ -1,5 +1,6 @@
 """Frozen layers that visit the device one at a time, from host RAM or from their files."""
 
+import itertools
 import math
 import tempfile
 import weakref
@@ -157,8 +158,10 @@ def spilled(read: Callable[[int, Tensor], None], sizes: list[int]) -> Callable[[
             "Free some space, or set SNUGTUNE_CACHE to a larger disk.",
         ) from error
 
+    starts = [0, *itertools.accumulate(sizes)]
+
     def read_back(index: int, buffer: Tensor) -> None:
-        file.seek(sum(sizes[:index]))
+        file.seek(starts[index])
         file.readinto(buffer.numpy().data)
 
     weakref.finalize(read_back, file.close)

@@ -121,6 +121,11 @@ class Setup(Spec):
         return self.join_projections and self.quantize != "none"
 
     @property
+    def streams_by_expert(self) -> bool:
+        """Off a card, the loop reads streamed experts one ahead, and so needs no room for a whole layer of them."""
+        return self.experts == "loop" and not self.names_a_card
+
+    @property
     def names_a_card(self) -> bool:
         return self.norm == "cuda" or self.attention in ("flash", "efficient")
 

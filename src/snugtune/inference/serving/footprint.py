@@ -89,7 +89,7 @@ class Footprint:
             # From disk, a weight comes as it was saved.
             width = max(DTYPE_BYTES[source.saved_dtype], DTYPE_BYTES[setup.storage])
             others = bytes_of(layer.parameters()) - bytes_of(plain) - packed
-            streamed = packed + width * sum(each.numel() for each in plain)
+            streamed = sum(_buffer_bytes(each, width, setup) for each in linears)
             resident = packed + bytes_of(plain)
             self._layers.append(LayerBytes(int(rounding * resident), streamed, int(rounding * others)))
         self._caching = len(source.layer_kinds[-1]) if source.is_seq2seq else source.layer_count
@@ -157,6 +157,12 @@ class Footprint:
         longest = int(demand.scored[:, 0].max(initial=0))
         reading = (forward(len(group) * demand.beams, int(demand.prompts[group[0]]), 1) for group in groups)
         return max(forward(1, longest, longest), *reading, 0)
+
+
+def _buffer_bytes(holder: Linear | Stack, width: int, setup: Setup) -> int:
+    """Its room in a buffer that it is streamed through."""
+    size = bytes_of(holder.packed) if holder.packed else width * holder.weight.numel()
+    return size // holder.count if isinstance(holder, Stack) and setup.streams_by_expert else size
 
 
 def passing_bytes(network: Network, demand: Demand, groups: list[Ints]) -> int:

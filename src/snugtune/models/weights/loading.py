@@ -13,13 +13,11 @@ from snugtune.models.weights.initializing import compute_buffers
 from snugtune.models.weights.named import StoredWeights
 from snugtune.models.weights.precision import TensorDtypes
 from snugtune.models.weights.quantizing import Frozen, Quantizer
-from snugtune.models.weights.stored import Stored
+from snugtune.models.weights.streaming import Streamer, detach_weight, read_in_range
 from snugtune.ops.device import TORCH_DTYPES, Device
 from snugtune.ops.experts.stack import Stack
 from snugtune.ops.formats import PartSpec, Plain, Shape
 from snugtune.ops.linear import Linear
-from snugtune.ops.stream import BufferLayout, LayerStream, from_files, from_ram, on_host, spilled
-from snugtune.spec.errors import InputError
 from snugtune.spec.setup import Setup
 
 __all__ = ["Joined", "Loader", "Movable", "compute_buffers"]
@@ -49,6 +47,7 @@ class Loader:
         # Tensors that hold weights without being parameters, for a trace to count.
         self.on_device: list[Tensor] = []
         self.on_host: list[Tensor] = []
+        self.streamed_bytes = 0
 
     def settle_head(self, model: Any) -> None:
         """A config does not always tell whether the head is the embedding. The files do."""
@@ -63,7 +62,13 @@ class Loader:
     def _load_frozen(self, layers: Movable) -> None:
         streamed = self._to_stream(layers)
         if streamed:
-            self._stream([[(self._streamed(*each), each[1]) for each in layer.items()] for layer in streamed])
+            streamer = Streamer(self._setup, self._device, self.quantizer, self._stored is not None)
+            streamer.stream(
+                [[(self._streamed(*each), each[1]) for each in layer.items()] for layer in streamed]
+            )
+            self.on_device += streamer.on_device
+            self.on_host += streamer.on_host
+            self.streamed_bytes = streamer.size
         gone = {name for layer in streamed for name in layer}
         for name, holder in (each for layer in layers for each in layer.items() if each[0] not in gone):
             if frozen := self.quantizer.frozen(name, tuple(holder.weight.shape), holder.transposed):
@@ -115,62 +120,13 @@ class Loader:
         return stored.dtype if stored.make is None else self._storage
 
     def _keep_quantized(self, frozen: Frozen, holder: Linear | Stack) -> None:
+        def fill(parts: Sequence[Tensor]) -> None:
+            if self._stored is not None:
+                self.quantizer.fill(frozen, parts, self._device)
+
         packed = holder.packed = nn.ParameterList()
-        packed.extend(self._parameters(frozen.format.parts(frozen.shape), partial(self._fill, frozen)))
-        self._detach_weight(frozen, holder, lambda: list(packed))
-
-    def _stream(self, layers: list[list[tuple[Frozen, Linear | Stack]]]) -> None:
-        device, layouts = self._device, [BufferLayout() for _ in layers]
-        places = [
-            [(frozen, holder, layout.add(frozen.format.parts(frozen.shape))) for frozen, holder in layer]
-            for layer, layout in zip(layers, layouts, strict=True)
-        ]
-        sizes = [layout.size for layout in layouts]
-
-        def read(index: int, buffer: Tensor) -> None:
-            for frozen, _, numbers in places[index]:
-                self._fill(frozen, layouts[index].views(buffer, numbers))
-
-        def park(index: int) -> list[Tensor]:
-            read(index, layer := buffers[0][: sizes[index]])
-            return on_host(device, layer)
-
-        buffers = [
-            device.empty((max(sizes),), torch.uint8) for _ in range(min(2, self._setup.streamed_layers))
-        ]
-        if self._setup.stream_from == "ram" or device.is_traced:
-            # A trace sees a read from disk as a transfer too, but holds no host memory for it.
-            host = list(map(park, range(len(sizes))))
-            self.on_host += [each for layer in host for each in layer if self._setup.stream_from == "ram"]
-            load = from_ram(device, host)
-        else:
-            is_made_here = self._setup.quantize != "none" and not self.quantizer.is_published
-            load = from_files(device, spilled(read, sizes) if is_made_here else read, sizes)
-        stream = LayerStream(buffers, sizes, load)
-        self.on_device += stream.buffers
-        for index, layer in enumerate(places):
-            for frozen, holder, numbers in layer:
-                parts = partial(lambda i, n: layouts[i].views(stream.layer(i), n), index, numbers)
-                self._detach_weight(frozen, holder, parts)
-
-    def _fill(self, frozen: Frozen, parts: Sequence[Tensor]) -> None:
-        if self._stored is None:
-            return
-        if isinstance(frozen.format, Plain):
-            _read_into(self._stored.get([frozen.name], frozen.shape), parts[0])
-        else:
-            self.quantizer.fill(frozen, parts, self._device)
-
-    def _detach_weight(
-        self, frozen: Frozen, holder: Linear | Stack, parts: Callable[[], list[Tensor]]
-    ) -> None:
-        holder.transposed = frozen.is_transposed and not frozen.is_turned
-        if isinstance(holder, Stack):
-            holder.keep_parts_elsewhere(frozen.format, parts, self._device.empty((0,), self._storage))
-        else:
-            holder.keep_weight_elsewhere(
-                lambda dtype: frozen.format.decode(parts(), frozen.shape, dtype), self._device.torch
-            )
+        packed.extend(self._parameters(frozen.format.parts(frozen.shape), fill))
+        detach_weight(frozen, holder, lambda: list(packed), self._device, self._storage)
 
     def head_rows(self, model: Any, rows: range) -> Tensor:
         """Also of a head that waits to be sharded."""
@@ -225,16 +181,9 @@ class Loader:
 
     def _read_tied(self, names: list[str], targets: Sequence[Tensor]) -> None:
         if self._stored is not None:
-            _read_into(self._stored.get(names, tuple(targets[0].shape)), targets[0])
+            read_in_range(self._stored.get(names, tuple(targets[0].shape)), targets[0])
 
 
 def _put(model: Any, name: str, tensor: Tensor) -> None:
     module, _, attribute = name.rpartition(".")
     setattr(model.get_submodule(module), attribute, tensor)
-
-
-def _read_into(stored: Stored, target: Tensor) -> None:
-    stored.read_into(target)
-    is_narrowed = target.dtype == torch.float16 != stored.dtype and target.numel() > 0
-    if is_narrowed and any(end.isinf() for end in target.aminmax()):
-        raise InputError(f"{stored.name} holds numbers beyond fp16's range.", "Add: --set dtype=fp32")

@@ -63,10 +63,16 @@ class Quantizer:
     def fill(self, frozen: Frozen, parts: Sequence[Tensor], device: Device) -> None:
         """`device` does the quantizing."""
         stored = self.stored(frozen)
-        for expert in range(frozen.shape[0]) if len(frozen.shape) == 3 else (None,):
-            for part, value in zip(parts, self._values(frozen, stored, expert, device), strict=True):
-                target = part if expert is None else part[expert]
-                target.copy_(value.view(target.shape))
+        if len(frozen.shape) == 2:
+            self.fill_matrix(frozen, stored, None, parts, device)
+        for expert in range(frozen.shape[0]) if len(frozen.shape) == 3 else ():
+            self.fill_matrix(frozen, stored, expert, [part[expert] for part in parts], device)
+
+    def fill_matrix(
+        self, frozen: Frozen, stored: Stored, expert: int | None, parts: Sequence[Tensor], device: Device
+    ) -> None:
+        for part, value in zip(parts, self._values(frozen, stored, expert, device), strict=True):
+            part.copy_(value.view(part.shape))
 
     def decoded(self, frozen: Frozen, stored: Stored, expert: int | None = None) -> Tensor:
         """The matrix that training saw, in fp32 and turned as the model has it."""

@@ -75,7 +75,7 @@ class Stored:
             self.checkpoint.read_into(entry, target)
         elif self.is_by_expert:
             for expert, matrix in enumerate(target):
-                self._read_expert(expert, matrix)
+                self.read_expert(expert, matrix)
         else:
             target.copy_(self.read())
 
@@ -95,21 +95,24 @@ class Stored:
 
     def expert(self, expert: int) -> Tensor:
         """One matrix of a stack."""
-        if entry := self._plain_entry:
-            return self.checkpoint.read_one(expert, entry)
-        if not self.is_by_expert:
-            return self._whole[expert]
-        self._read_expert(expert, matrix := torch.empty(self.shape[1:], dtype=self.dtype))
+        self.read_expert(expert, matrix := torch.empty(self.shape[1:], dtype=self.dtype))
         return matrix
+
+    def read_expert(self, expert: int, target: Tensor) -> None:
+        if entry := self._plain_entry:
+            target.copy_(self.checkpoint.read_one(expert, entry))
+        elif not self.is_by_expert:
+            target.copy_(self._whole[expert])
+        else:
+            matrices = self.matrices(expert)
+            for matrix, rows in zip(
+                matrices, target.split([each.shape[0] for each in matrices]), strict=True
+            ):
+                matrix.read_into(rows)
 
     @cached_property
     def _whole(self) -> Tensor:
         return self.read()
-
-    def _read_expert(self, expert: int, target: Tensor) -> None:
-        matrices = self.matrices(expert)
-        for matrix, rows in zip(matrices, target.split([each.shape[0] for each in matrices]), strict=True):
-            matrix.read_into(rows)
 
     def equals(self, other: "Stored") -> bool:
         both = zip(self.pieces(), other.pieces(), strict=True)

@@ -88,7 +88,7 @@ class Routing:
         yield 0, slice(0, most), 1
         if (rest := math.prod(self._shape) - most) > 0:
             times = max(min(self._count - 1, rest), -(-rest // most))
-            yield 0, slice(0, _whole(round(rest / times), self.block)), times
+            yield min(1, self._count - 1), slice(0, _whole(round(rest / times), self.block)), times
 
 
 def block_rows(experts_TK: Tensor, count: int) -> int:

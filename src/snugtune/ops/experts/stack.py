@@ -11,6 +11,19 @@ from snugtune.ops.formats import Format, Plain
 from snugtune.ops.linear import Adapter
 from snugtune.ops.matmul import Matmul
 
+# Called once in each pass through a layer. Its result gives the parts of a group's weights.
+Fetch = Callable[[], Callable[[Group], list[Tensor]]]
+
+
+def from_stacks(parts: Callable[[], list[Tensor]]) -> Fetch:
+    """For parts that hold every expert."""
+
+    def fetch() -> Callable[[Group], list[Tensor]]:
+        stacked = parts()
+        return lambda group: list(map(group.of, stacked))
+
+    return fetch
+
 
 class Stack(nn.Module):
     """Its weight and bias stay parameters of transformers' module, so that they keep their published names.
@@ -26,7 +39,7 @@ class Stack(nn.Module):
         self.out_features, self.in_features = sides[::-1] if self.transposed else sides
         self.adapter: Adapter | None = None
         self.packed: nn.ParameterList | None = None
-        self._elsewhere: tuple[Format, Callable[[], list[Tensor]]] | None = None
+        self._elsewhere: tuple[Format, Fetch] | None = None
 
     @property
     def weight(self) -> Tensor:
@@ -41,23 +54,20 @@ class Stack(nn.Module):
         """None where the weight is kept elsewhere."""
         return self.weight if self._elsewhere is None else None
 
-    def keep_parts_elsewhere(self, format: Format, parts: Callable[[], list[Tensor]], like: Tensor) -> None:
+    def keep_parts_elsewhere(self, format: Format, fetch: Fetch, like: Tensor) -> None:
         """For a quantized or streamed stack. `like` is empty, and stays for models that ask for a dtype."""
-        self._elsewhere = format, parts
+        self._elsewhere = format, fetch
         delattr(self._owner[0], self.name)
         self._owner[0].register_buffer(self.name, like, persistent=False)
 
     def fetch(self) -> Callable[[Group, torch.dtype], Tensor]:
         """Waits for a streamed stack. The result gives the weight of a group's expert, or of each of its blocks."""
-        format: Format
-        if self._elsewhere is None:
-            format, parts = Plain(self.weight.dtype), [self.weight]
-        else:
-            format, parts = self._elsewhere[0], self._elsewhere[1]()
+        format, fetch = self._elsewhere or (Plain(self.weight.dtype), from_stacks(lambda: [self.weight]))
+        parts_of = fetch()
         sides = (self.out_features, self.in_features)[:: -1 if self.transposed else 1]
 
         def weight_OI(group: Group, dtype: torch.dtype) -> Tensor:
-            weight = format.decode(list(map(group.of, parts)), (*group.slots.shape[:-1], *sides), dtype)
+            weight = format.decode(parts_of(group), (*group.slots.shape[:-1], *sides), dtype)
             return weight.mT if self.transposed else weight
 
         return weight_OI

@@ -189,7 +189,7 @@ def estimate(figures: Figures, setup: Setup, problem: Problem, interpreter_bytes
         modelled={name: size for name, size in modelled.items() if size},
         host_ram_bytes=host_ram,
         disk_bytes=round(figures["saved numbers"] * saved_bytes) + 32 * MIB,
-        spill_bytes=round(figures["pinned weight bytes"]) * is_spilled(setup, problem),
+        spill_bytes=round(figures["streamed bytes"]) * is_spilled(setup, problem),
         seconds=elapsed + seconds["update"] + seconds["svd"],
         excess=max(peak_bytes - hardware.memory_bytes, host_ram - (hardware.ram_bytes or 2**62)),
     )

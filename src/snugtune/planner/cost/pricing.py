@@ -127,7 +127,7 @@ class Pricer:
         share = setup.streamed_layers / every
         figures = blend((1, figures), (share, streamed), (-share, resident))
         # The two buffers are there however few layers pass through them.
-        buffers = 2 * (1 - share) * streamed["buffer bytes"]
+        buffers = (1 - share) * streamed["all buffers' bytes"]
         return (
             figures
             | {"buffer bytes": streamed["buffer bytes"]}

@@ -22,6 +22,8 @@ def sizes_of(step: Step) -> dict[str, int]:
         "weight numbers": weights,
         "layer numbers": max(map(_numbers, network.layers()), default=0),
         "buffer bytes": max((each.nbytes for each in network.weights_on_device), default=0),
+        "all buffers' bytes": bytes_of(network.weights_on_device),
+        "streamed bytes": network.streamed_bytes,
         "layer bytes": max((bytes_of(layer.parameters()) for layer in network.layers()), default=0),
         "layer gradient bytes": max((bytes_of(_trained(layer)) for layer in network.layers()), default=0),
         # The embedding and the head, mostly.
