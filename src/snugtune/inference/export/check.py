@@ -47,8 +47,11 @@ def check_export(saved: Saved, folder: Path, dtype: Dtype, deployment: Deploymen
                 logits.append(generator.network.head.logits(generator.network.backbone(batch)).cpu())
             del generator
         free_memory()
-    difference = (logits[0] - logits[1]).abs().max().item()
-    if not difference <= _TOLERANCES[dtype] * logits[0].abs().max().item():
+    differences_T = (logits[0] - logits[1]).abs().amax(1)
+    difference = differences_T.max().item()
+    # Rounding can send a token to another expert, and a wrong merge moves every token.
+    judged = differences_T.median().item() if saved.source.has_routers else difference
+    if not judged <= _TOLERANCES[dtype] * logits[0].abs().max().item():
         raise SnugtuneError(
             f"The export's logits differ from the run's by {difference:.3g}, so it was removed.",
             "Please report the model." if dtype == "fp32" else "Add: --dtype fp32",

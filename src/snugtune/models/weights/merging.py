@@ -1,7 +1,7 @@
 """A model's tensors with an adapter folded in, each made a piece at a time while it is being written."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 import torch
@@ -52,7 +52,8 @@ class _MergedStack:
 
     stored: Stored
     dtype: torch.dtype
-    decoded: Callable[[int], Tensor] | None
+    # From the stack and an expert's number, to the matrix that training saw.
+    matrix: Callable[[Stored, int], Tensor]
     change: Callable[[], tuple[Tensor, Tensor]] | None
     is_transposed: bool
 
@@ -61,9 +62,9 @@ class _MergedStack:
         return self.stored.shape
 
     def pieces(self) -> Iterator[Tensor]:
-        return (
-            piece for expert in range(self.shape[0]) for piece in self._rows(expert, slice(None)).pieces()
-        )
+        # A copy, so that a stack which had to be converted whole is freed once it is written.
+        own = replace(self, stored=replace(self.stored))
+        return (piece for expert in range(self.shape[0]) for piece in own._rows(expert, slice(None)).pieces())
 
     def as_published(self) -> Iterator[tuple[str, Writable]]:
         """For files that have tensors of their own for each expert."""
@@ -74,7 +75,7 @@ class _MergedStack:
 
     def _rows(self, expert: int, rows: slice) -> Merged:
         def read() -> Pieces:
-            yield rows, (self.decoded or self.stored.expert)(expert)[rows]
+            yield rows, self.matrix(self.stored, expert)[rows]
 
         change = self.change and partial(_of_expert, self.change, self.shape[0], expert, self.is_transposed)
         shape = len(range(self.shape[1])[rows]), self.shape[2]
@@ -115,13 +116,8 @@ def merged_tensors(
                 partial(_change, adapter, keys[name], is_transposed) if adapter and name in keys else None
             )
             if name in stacks:
-                stack = _MergedStack(
-                    stored,
-                    own_dtype,
-                    partial(quantizer.decoded, frozen, stored) if frozen else None,
-                    change,
-                    is_transposed,
-                )
+                matrix = partial(quantizer.decoded, frozen) if frozen else Stored.expert
+                stack = _MergedStack(stored, own_dtype, matrix, change, is_transposed)
                 if stored.entry is None and stored.is_by_expert:
                     by_expert |= stack.as_published()
                 else:
