@@ -75,10 +75,12 @@ class Pricer:
         is_lopsided = source.is_seq2seq and (
             0 < setup.checkpointed_layers < self.layers or len(set(map(len, source.layer_kinds))) > 1
         )
-        most = _MOST_OPERATIONS[setup.path] * (4 if is_lopsided else 1)
+        # Experts' passing tensors are so large that a few layers peak at another moment than many do.
+        most = _MOST_OPERATIONS[setup.path] * (4 if is_lopsided or source.experts else 1)
         rough: Figures = self.rough(setup).figures if self._rough_depths else {"operations": 0}
-        anchor = self._anchor_for(setup) if rough["operations"] > _ANCHORED_OPERATIONS else setup
-        if self._exact_depths and rough["operations"] > most:
+        to_trace = rough["operations"] - rough.get("spared operations", 0)
+        anchor = self._anchor_for(setup) if to_trace > _ANCHORED_OPERATIONS else setup
+        if self._exact_depths and to_trace > most:
             figures = self._interpolated(anchor, quick=False)
         else:
             figures = self._traced(source, anchor, quick=False)

@@ -36,6 +36,8 @@ class Recorder(TorchDispatchMode):
         self.parts: list[str] = []
         # Numbers as they are allocated, and their complements as they are freed.
         self.events: list[int] = []
+        # Operations that are counted in the work without having been run.
+        self.spared = 0
         self.work: Counter[tuple[str, OpCost]] = Counter()
         # Values that the model's own code asked for, which a card would have to be waited for.
         self.waits = 0
@@ -56,6 +58,7 @@ class Recorder(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         label = current_label()
+        self.spared += (repetitions() - 1) * (func is not torch.ops.prim.device.default)
         if func.is_view or func is torch.ops.prim.device.default:
             self.work[label, _VIEW.work] += func.is_view * repetitions()
             return func(*args, **kwargs)

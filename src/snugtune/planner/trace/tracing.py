@@ -80,6 +80,7 @@ def record(step: Step, sample: Sample, allocator: Allocator | None = None) -> Tr
     recorder.claim(trained if network.runtime.job.method == "lora" else [], "adapters")
     recorder.claim(network.weights_on_host, "host")
     phases: list[tuple[str, int]] = []
+    spared: list[int] = []
     priming, work_of_steps = recorder.work, list[Counter[tuple[str, OpCost]]]()
 
     def enter(phase: str) -> None:
@@ -110,6 +111,7 @@ def record(step: Step, sample: Sample, allocator: Allocator | None = None) -> Tr
                 recorder.work = Counter()
                 work_of_steps.append(recorder.work)
                 step.accumulate(batches, lr=0.0, seed=0)
+                spared.append(recorder.spared)
                 enter("update")
                 step.update(gradient_factor=0.5)
                 recorder.claim(step.optimizer.state_tensors(), "optimizer")
@@ -133,6 +135,7 @@ def record(step: Step, sample: Sample, allocator: Allocator | None = None) -> Tr
         counts=sizes_of(step)
         | {"slack": memory.cuda_slack(allocator == "expandable", bool(sample.frames)) if allocator else 0}
         | {"waits": recorder.waits}
+        | {"spared operations": spared[0]}
         | {"pinned bytes": memory.pinned_peak}
         | {"pinned weight bytes": sum(pinned_bytes(each.nbytes) for each in network.weights_on_host)}
         | {f"moment:{name}": size for name, size in memory.moments.items()},
