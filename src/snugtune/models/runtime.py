@@ -27,6 +27,11 @@ class Runtime:
         return self.matmul.dtype
 
     @property
+    def stream_matmul(self) -> Matmul:
+        """For layers that read or write the residual stream, which may be wider than the products."""
+        return self.matmul.widened() if self.residual_dtype != self.dtype else self.matmul
+
+    @property
     def patterns(self) -> PatternMaker:
         return PatternMaker(self.setup.attention, self.device, self.dtype)
 

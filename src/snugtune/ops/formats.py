@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from snugtune.ops.device import Device
 from snugtune.ops.kernels.kernel import KERNELS
-from snugtune.ops.kernels.nf4 import decode_nf4
+from snugtune.ops.kernels.nf4 import BLOCK, SCALES_BLOCK, decode_nf4
 from snugtune.spec.errors import import_extra
 
 Shape = tuple[int, ...]
@@ -19,7 +19,7 @@ PartSpec = tuple[Shape, torch.dtype]
 
 # Quantizing makes several fp32 copies of what it is given, so it is given this many numbers at a time.
 QUANTIZE_PIECE = 2**21
-_NF4_BLOCK, _NF4_SCALES_BLOCK, _MX_BLOCK = 64, 256, 32
+_MX_BLOCK = 32
 
 
 def bitsandbytes(purpose: str) -> ModuleType:
@@ -57,11 +57,11 @@ class Nf4:
 
     def parts(self, shape: Shape) -> list[PartSpec]:
         count = math.prod(shape)
-        scales = -(-count // _NF4_BLOCK)
+        scales = -(-count // BLOCK)
         packed: PartSpec = ((-(-count // 2), 1), torch.uint8)
         if not self.double:
             return [packed, ((scales,), torch.float32)]
-        outer_scales = -(-scales // _NF4_SCALES_BLOCK)
+        outer_scales = -(-scales // SCALES_BLOCK)
         # The 8-bit scales, their own scales, the meaning of each 8-bit code, and the scales' mean.
         outer: list[PartSpec] = [((size,), torch.float32) for size in (outer_scales, 256, 1)]
         return [packed, ((scales,), torch.uint8), *outer]
@@ -70,16 +70,14 @@ class Nf4:
         """From a weight on the host to its parts."""
         quantize = torch.ops.bitsandbytes.quantize_4bit.default
         pieces = [
-            quantize(piece.to(device.torch), _NF4_BLOCK, self.codes, torch.uint8)
+            quantize(piece.to(device.torch), BLOCK, self.codes, torch.uint8)
             for piece in weight.flatten().split(QUANTIZE_PIECE)
         ]
         packed, scales = (torch.cat(column) for column in zip(*pieces, strict=True))
         if not self.double:
             return [packed, scales]
         offset = scales.mean()
-        small_scales, state = bitsandbytes("NF4").quantize_blockwise(
-            scales - offset, blocksize=_NF4_SCALES_BLOCK
-        )
+        small_scales, state = bitsandbytes("NF4").quantize_blockwise(scales - offset, blocksize=SCALES_BLOCK)
         return [packed, small_scales, state.absmax, state.code, offset]
 
     def decode(self, parts: list[Tensor], shape: Shape, dtype: torch.dtype) -> Tensor:
@@ -90,22 +88,22 @@ class Nf4:
         packed, scales, *outer = parts
         if outer:
             scales = torch.ops.bitsandbytes.dequantize_blockwise.default(
-                scales, outer[0], outer[1], _NF4_SCALES_BLOCK, torch.float32
+                scales, outer[0], outer[1], SCALES_BLOCK, torch.float32
             ).add_(outer[2])
         return self._dequantized(packed, scales, shape, dtype)
 
     def _decode_several(self, parts: list[Tensor], shape: Shape, dtype: torch.dtype) -> Tensor:
         """As one tall matrix, where no block of numbers lies across two of them."""
-        if math.prod(shape[1:]) % _NF4_BLOCK:
+        if math.prod(shape[1:]) % BLOCK:
             return torch.stack(
                 [self.decode(list(each), shape[1:], dtype) for each in zip(*parts, strict=True)]
             )
         packed, scales, *outer = parts
         if outer:
             count = scales.shape[1]
-            whole = functional.pad(scales, (0, -count % _NF4_SCALES_BLOCK))
+            whole = functional.pad(scales, (0, -count % SCALES_BLOCK))
             widened = torch.ops.bitsandbytes.dequantize_blockwise.default(
-                whole.flatten(), outer[0].flatten(), outer[1][0], _NF4_SCALES_BLOCK, torch.float32
+                whole.flatten(), outer[0].flatten(), outer[1][0], SCALES_BLOCK, torch.float32
             )
             scales = widened.view(whole.shape)[:, :count] + outer[2]
         return self._dequantized(packed.view(-1, 1), scales.flatten(), shape, dtype)
@@ -113,9 +111,9 @@ class Nf4:
     def _dequantized(self, packed: Tensor, scales: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
         # bitsandbytes' AVX-512 kernel takes the wrong scales unless every row begins a block.
         count = math.prod(shape)
-        rows = (1, count) if count % _NF4_BLOCK else (count // _NF4_BLOCK, _NF4_BLOCK)
+        rows = (1, count) if count % BLOCK else (count // BLOCK, BLOCK)
         dequantize = torch.ops.bitsandbytes.dequantize_4bit.default
-        return dequantize(packed, scales, _NF4_BLOCK, self.codes, rows, dtype).view(shape)
+        return dequantize(packed, scales, BLOCK, self.codes, rows, dtype).view(shape)
 
 
 @dataclass(frozen=True)

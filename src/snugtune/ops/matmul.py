@@ -36,6 +36,8 @@ class Matmul:
         return replace(self, rescaled=self.dtype == torch.float16)
 
     def __call__(self, left: Tensor, right: Tensor) -> Tensor:
+        if left.dim() == 3:
+            return torch.bmm(left, right)
         if self.kernel == "onednn":
             return torch.ops.mkldnn._linear_pointwise(left, right.t(), None, "none", [], "")
         return torch.mm(left, right)
@@ -44,7 +46,7 @@ class Matmul:
         if not self.rescaled:
             return self(x_TI, weight_IO)
         # A row of length one cannot overflow: each output is at most the length of a weight column.
-        length_T1 = torch.linalg.vector_norm(x_TI, dim=1, keepdim=True).clamp_min_(1e-30)
+        length_T1 = torch.linalg.vector_norm(x_TI, dim=-1, keepdim=True).clamp_min_(1e-30)
         return self((x_TI / length_T1).to(self.dtype), weight_IO).float().mul_(length_T1)
 
     def adapted(
@@ -69,10 +71,12 @@ class Matmul:
     def plus_low_rank(
         self, x_TI: Tensor, weight_IO: Tensor, low_TR: Tensor, up_RO: Tensor, scale: float
     ) -> Tensor:
+        """Like `by_weight`, it also takes blocks of rows with a weight for each."""
+        add = Tensor.addmm_ if x_TI.dim() == 2 else Tensor.baddbmm_
         if self.outer_dtype == torch.float32:
-            return self.by_weight(x_TI, weight_IO).addmm_(low_TR, up_RO, alpha=scale)
+            return add(self.by_weight(x_TI, weight_IO), low_TR, up_RO, alpha=scale)
         # Added to a product that is already rounded to 16 bits, a young adapter's share would vanish.
-        return torch.mm(low_TR, up_RO).addmm_(x_TI, weight_IO, beta=scale)
+        return add(low_TR @ up_RO, x_TI, weight_IO, beta=scale)
 
     def thin(self, left: Tensor, right: Tensor, scale: float) -> Tensor:
         """A product over the tokens with one side of an adapter's rank, times `scale`."""

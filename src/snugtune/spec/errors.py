@@ -65,3 +65,9 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs the {package} package, which {state}.",
             f'It comes with pip install ".[{extra}]" in a clone of snugtune. Or run: pip install {package}',
         ) from error
+
+
+def cause_of(error: BaseException, most: int = 200) -> str:
+    """Another library's error in one line: its kind, and at most so many characters of its message."""
+    line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {line[:most]}"

@@ -34,7 +34,7 @@ class ParameterAdapter(Adapter):
 
 def swap_experts(model: Any, runtime: Runtime, unread: Collection[str] = ()) -> dict[str, Stack]:
     """Each module gets our layer as its child `ours`. Gives the stacks, by the names of their weights."""
-    matmul = runtime.matmul.widened() if runtime.residual_dtype != runtime.dtype else runtime.matmul
+    matmul = runtime.stream_matmul
     stacks: dict[str, Stack] = {}
     for name, module in expert_modules(model).items():
         up, down = Stack(module, "gate_up_proj" if module.has_gate else "up_proj"), Stack(module, "down_proj")

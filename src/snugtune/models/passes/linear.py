@@ -23,9 +23,8 @@ def our_linear(module: Any, matmul: Matmul) -> Linear:
 
 def swap_linears(model: Any, runtime: Runtime, narrow: Collection[str]) -> dict[str, Linear]:
     """Under an fp32 stream, all but the `narrow` ones take and give fp32, and only multiply in 16 bits."""
-    wide = runtime.matmul.widened() if runtime.residual_dtype != runtime.dtype else runtime.matmul
     ours = {
-        module: (name, our_linear(module, runtime.matmul if name in narrow else wide))
+        module: (name, our_linear(module, runtime.matmul if name in narrow else runtime.stream_matmul))
         for name, module in linear_layers(model).items()
     }
     # A layer that two parents share has two names.

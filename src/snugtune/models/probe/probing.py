@@ -32,6 +32,7 @@ from snugtune.ops.device import Device
 from snugtune.ops.dropout import MaskPool
 from snugtune.ops.loss import Head
 from snugtune.ops.matmul import Matmul
+from snugtune.spec.errors import cause_of
 from snugtune.spec.job import Job
 from snugtune.spec.setup import Setup
 
@@ -99,7 +100,7 @@ def _probed_traits(source: ModelSource, skeleton: Any) -> Traits:
         traits = _probed(stand_in(source))
     except Exception as error:
         return Traits(
-            "stock", {"packing": f"its forward fails on a stand-in for its weights ({_cause(error)})"}
+            "stock", {"packing": f"its forward fails on a stand-in for its weights ({cause_of(error, 120)})"}
         )
     # Gemma and its kin scale their embedding up, and T5's kin have linear layers that transformers keeps in fp32.
     is_scaled = any(isinstance(each, Embedding) and each.scale > 2 for each in traits.formulas.values())
@@ -198,7 +199,7 @@ def _failure(
             return None
         return f"{how} examples give other results than each alone"
     except Exception as error:
-        return f"its forward fails on {how} examples ({_cause(error)})"
+        return f"its forward fails on {how} examples ({cause_of(error, 120)})"
     finally:
         backbone.passes.remove()
 
@@ -228,7 +229,3 @@ def _projections(traits: Traits, kinds: Any) -> list[tuple[str, ...]]:
         for name, formula in traits.formulas.items()
         if isinstance(formula, kinds)
     ]
-
-
-def _cause(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]}"

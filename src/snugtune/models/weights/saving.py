@@ -22,7 +22,7 @@ from snugtune.models.peft_settings import lora_settings
 from snugtune.models.source import ModelSource
 from snugtune.models.targets import adapted_parameters, head_name, linear_layers, matches
 from snugtune.models.towers import left_out
-from snugtune.models.weights.checkpoint import DTYPES, Checkpoint
+from snugtune.models.weights.checkpoint import DTYPE_NAMES, Checkpoint
 from snugtune.models.weights.merging import copied
 from snugtune.models.weights.named import StoredWeights, names_by_tensor
 from snugtune.models.weights.publishing import Writable, copy_processor, published, saved_config, size_of
@@ -32,7 +32,6 @@ from snugtune.spec.job import Job
 from snugtune.spec.setup import DTYPE_BYTES, Setup
 from snugtune.spec.using import USAGE_FILE, BaseIdentity, Usage
 
-_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _PIECE, _HEADER_BYTES_PER_TENSOR = 2**22, 256
 
 # From a parameter, which may be one process's shard, to all of it.
@@ -188,7 +187,7 @@ def write_safetensors(tensors: Mapping[str, Writable], path: Path) -> None:
     for name, saved in tensors.items():
         end = offset + size_of(saved)
         header[name] = {
-            "dtype": _DTYPE_NAMES[saved.dtype],
+            "dtype": DTYPE_NAMES[saved.dtype],
             "shape": saved.shape,
             "data_offsets": [offset, end],
         }

@@ -106,10 +106,10 @@ class Products:
     def forward(self, group: Group, x_I: Tensor, weight_OI: Tensor, share_1: Tensor | None = None) -> Tensor:
         """`share_1` is what the input has been multiplied by, as the bias must be too."""
         if self._pair is None:
-            y_O = self._by_weight(x_I, weight_OI.mT)
+            y_O = self._matmul.by_weight(x_I, weight_OI.mT)
         else:
             down_RI, up_RO = map(group.of, self._pair)
-            y_O = self._plus_low_rank(x_I, weight_OI.mT, x_I @ down_RI.mT, up_RO)
+            y_O = self._matmul.plus_low_rank(x_I, weight_OI.mT, x_I @ down_RI.mT, up_RO, 1.0)
         if self.bias_EO is None:
             return y_O
         bias_1O = group.of(self.bias_EO).unsqueeze(-2)
@@ -125,13 +125,13 @@ class Products:
         if self._dbias_EO is not None:
             _add(self._dbias_EO, group, (dy_O if share_1 is None else dy_O * share_1).sum(-2))
         if self._pair is None:
-            return self._by_weight(dy_O, weight_OI)
+            return self._matmul.by_weight(dy_O, weight_OI)
         down_RI, up_RO = map(group.of, self._pair)
         dlow_R = dy_O @ up_RO.mT
         if self._ddown_ERI is not None and self._dup_ERO is not None:
             _add(self._ddown_ERI, group, dlow_R.mT @ x_I)
             _add(self._dup_ERO, group, (x_I @ down_RI.mT).mT @ dy_O)
-        return self._plus_low_rank(dy_O, weight_OI, dlow_R, down_RI)
+        return self._matmul.plus_low_rank(dy_O, weight_OI, dlow_R, down_RI, 1.0)
 
     def gradients(self) -> tuple[Tensor | None, ...]:
         adapter, ddown_RI, dup_OR = self._stack.adapter, None, None
@@ -139,22 +139,6 @@ class Products:
             ddown_RI = self._ddown_ERI.flatten(0, 1)
             dup_OR = self._dup_ERO.mul_(adapter.scale).permute(2, 1, 0).contiguous().flatten(1)
         return self._dweight, self._dbias_EO, ddown_RI, dup_OR
-
-    def _by_weight(self, x_I: Tensor, weight_IO: Tensor) -> Tensor:
-        matmul = self._matmul
-        if x_I.dim() == 2:
-            return matmul.by_weight(x_I, weight_IO)
-        if not matmul.rescaled:
-            return x_I @ weight_IO
-        length_1 = torch.linalg.vector_norm(x_I, dim=-1, keepdim=True).clamp_min_(1e-30)
-        return ((x_I / length_1).to(matmul.dtype) @ weight_IO).float().mul_(length_1)
-
-    def _plus_low_rank(self, x_I: Tensor, weight_IO: Tensor, low_R: Tensor, up_RO: Tensor) -> Tensor:
-        add = Tensor.addmm_ if x_I.dim() == 2 else Tensor.baddbmm_
-        if self._matmul.outer_dtype == torch.float32:
-            return add(self._by_weight(x_I, weight_IO), low_R, up_RO)
-        # Added to a product that is already rounded to 16 bits, a young adapter's share would vanish.
-        return add(low_R @ up_RO, x_I, weight_IO)
 
 
 def _add(total: Tensor, group: Group, part: Tensor) -> None:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from snugtune.ops.kernels.proof import Reads, Sampler, Writes, few_rows, prove
+from snugtune.spec.errors import cause_of
 from snugtune.spec.setup import Kernels
 
 
@@ -74,7 +75,7 @@ class Kernel:
             raise
         # Importing, compiling and launching each have errors of their own, and all come before anything is written.
         except Exception as error:
-            cause = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:200]
+            cause = cause_of(error)
             KERNELS.failure = f"{self.name} ({cause})"
         return KERNELS.failure is None
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from snugtune.ops.fusing import one_operation
 from snugtune.ops.mixers.pieces import run_backward, run_forward
 from snugtune.ops.mixers.segments import Run, Segments
+from snugtune.spec.errors import cause_of
 
 Result = TypeVar("Result")
 
@@ -117,7 +118,7 @@ def _either(kernel: Callable[[], Result], plain: Callable[[], Result]) -> Result
             raise
         # Importing, compiling and launching each have errors of their own.
         except Exception as error:
-            FLA.failure = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:200]
+            FLA.failure = cause_of(error)
     return plain()
 
 

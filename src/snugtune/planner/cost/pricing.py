@@ -12,7 +12,7 @@ from snugtune.planner.problem import Problem
 from snugtune.planner.trace.operations import OpCost
 from snugtune.planner.trace.tracing import Allocator, Trace, trace
 from snugtune.planner.workload import Sample
-from snugtune.spec.errors import InputError, SnugtuneError
+from snugtune.spec.errors import InputError, SnugtuneError, cause_of
 from snugtune.spec.setup import LAYER_COUNTS, Setup
 
 # Beyond this many operations in a micro-batch, a trace of every layer takes too long to be worth it.
@@ -201,7 +201,7 @@ class Pricer:
         except InputError:
             raise
         except Exception as error:
-            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+            cause = cause_of(error)
             raise UntraceableError(
                 f"The model {source.name} cannot be traced, so its memory and time cannot be predicted ({cause}).",
                 "`snugtune train` can still run it, with cautious settings.",
