@@ -11,6 +11,7 @@ from snugtune.data.held_out import HeldOut, held_out_of, read_held_out
 from snugtune.data.prepare import prepare
 from snugtune.data.tokens.templates import set_template_arguments
 from snugtune.inference.evaluation.evaluator import Evaluator
+from snugtune.inference.evaluation.metrics import load_metrics
 from snugtune.inference.saved import Saved
 from snugtune.inference.serving.loaded import deployment_of
 from snugtune.models.hub import quiet_libraries
@@ -27,7 +28,7 @@ from snugtune.trainer.lineage import rows_of
 _OPTIONS = (
     *("prompt", "response", "max_length", "max_target_length", "skip_bad_rows", "encoding", "eval_data"),
     *("answers", "max_new_tokens", "beams", "repetition_penalty", "quantize", "memory", "ram", "set"),
-    "template_arg",
+    *("template_arg", "hold_to_labels", "metric"),
 )
 # The limits that each finding shows to have cut the run's own examples.
 _CUT_BY = {
@@ -48,6 +49,7 @@ def evaluate(
     """Compare a run's model, or a PEFT adapter, with its base on `data`, or else on the rows that the run held out.
 
     `answers` is how many rows both models answer, by default all of `data`, and `out` is a new file for those answers.
+    `metric` is a function of an answer and the expected answer, or its name as "FILE.py:FUNCTION", or a list of those.
     """
     with (
         own_peak(),
@@ -56,6 +58,11 @@ def evaluate(
     ):
         given = Options("eval", options, _OPTIONS)
         machine, decoding, answering = given.take(Machine), given.take(Decoding), given.take(Answering)
+        metrics = load_metrics(given.given.get("metric"))
+        if metrics and answering.answers == 0:
+            raise InputError(
+                "--metric scores answers, and with --answers 0 there are none.", "Leave one out."
+            )
         if out is not None:
             if os.path.lexists(out) or not Path(out).absolute().parent.is_dir():
                 problem = "already exists" if os.path.lexists(out) else "is in a folder that does not exist"
@@ -67,13 +74,17 @@ def evaluate(
         held_out = _named_rows(saved, given) if "eval_data" in given.given else _own_rows(saved, given)
         trained, findings = rows_of(saved)
         held_out = replace(held_out, findings=(*held_out.findings, *findings)).without(trained)
-        evaluator = Evaluator(saved, held_out, decoding, emit, given.given.get("quantize"))
+        evaluator = Evaluator(saved, held_out, decoding, emit, given.given.get("quantize"), metrics)
         evaluator.choose(answering.answers)
         evaluator.plan(deployment)
         for model in evaluator.models:
             model.fitting("--max-length or --max-new-tokens")
         evaluator.announce("--answers N asks for fewer.")
-        return evaluator.run(Path(out) if out else None)
+        result = evaluator.run(Path(out) if out else None)
+        for failure in (each for each in result.findings if each.code == "metric-failed"):
+            kept = f" The answers are in {result.predictions}." if result.predictions else ""
+            raise InputError(failure.message + kept, failure.fix)
+        return result
 
 
 def _named_rows(saved: Saved, given: Options) -> HeldOut:

@@ -15,6 +15,7 @@ from snugtune.data.reading.tally import check_text
 from snugtune.data.records import Message
 from snugtune.data.tokens.templates import set_template_arguments
 from snugtune.inference.generation.generate import Generator, room_to_answer
+from snugtune.inference.generation.held import HeldToLabels
 from snugtune.inference.saved import Saved
 from snugtune.inference.serving.footprint import Demand
 from snugtune.inference.serving.loaded import PlannedModel, deployment_of, free_memory
@@ -80,7 +81,9 @@ class Conversation:
             set_template_arguments(self.saved.prompter.encoder.tokenizer, self._job.template_arg)
             if self._system and not self.saved.usage.is_chat:
                 raise InputError(f"--system does not apply: {model} continues a text.", "Leave it out.")
-            limit = decoding.max_new_tokens or self.saved.answer_limit
+            saved, labels = self.saved, self.saved.usage.labels * decoding.hold_to_labels
+            self._held = HeldToLabels(labels, saved.prompter, saved.stop_ids) if labels else None
+            limit = decoding.max_new_tokens or (self._held.limit if self._held else saved.answer_limit)
             self._decoding = decoding.model_copy(update={"max_new_tokens": limit})
             self._deployment = deployment_of(self.saved, machine, may_split=True)
         self._stack = ExitStack()
@@ -142,7 +145,9 @@ class Conversation:
                 tell(*(text.rstrip("\ufffd").rstrip() for text in self._read(prompts[0], ids)))
 
             found: dict[int, list[int]] = {}
-            for batch in generator.answers(prompts, self._decoding, on_token if on_text else None):
+            for batch in generator.answers(
+                prompts, self._decoding, on_token if on_text else None, self._held
+            ):
                 found |= batch
                 heap.release()
             reasoning, texts = zip(

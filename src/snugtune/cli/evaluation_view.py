@@ -5,8 +5,9 @@ from rich.table import Table
 from rich.text import Text
 
 from snugtune.cli.text import plain
-from snugtune.reports.verdict import SCORES
-from snugtune.spec.results import Evaluation, SourceScores
+from snugtune.reports import scores
+from snugtune.reports.record import Comparison
+from snugtune.spec.results import Evaluation
 from snugtune.spec.units import format_size
 from snugtune.spec.using import Export
 
@@ -21,9 +22,12 @@ def show_evaluation(console: Console, result: Evaluation) -> None:
             short = text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "..."
             console.print(Text(f"{label:>9}  ", "bold") + plain(" ".join(short.splitlines())))
     kind = "trained on" if result.scored_on == "trained" else "held out"
-    for source in result.sources:
-        _show_scores(console, f"{source.name}: {source.examples:,} {kind}", source)
-    _show_scores(console, f"{result.examples:,} {kind}", result)
+    found = Comparison.model_validate(result.model_dump())
+    for table in scores.details(found):
+        _show_table(console, table)
+    for part in *found.sources, found:
+        rows = f"{part.name}: " * bool(part.name) + f"{part.examples:,} {kind}, {part.answered:,} answered"
+        _show_table(console, scores.Table((rows, "base", "tuned"), list(scores.score_rows(part))))
     console.print(plain(result.verdict_text, _VERDICT_STYLES.get(result.verdict or "", "bold yellow")))
     if result.trained_examples and result.scored_on == "held-out":
         console.print(f"Left out, since the model was trained on them: {result.trained_examples:,}.")
@@ -31,14 +35,13 @@ def show_evaluation(console: Console, result: Evaluation) -> None:
         console.print(plain(f"Every answer is in {result.predictions}."))
 
 
-def _show_scores(console: Console, rows: str, found: Evaluation | SourceScores) -> None:
+def _show_table(console: Console, content: scores.Table) -> None:
     table = Table(box=None, pad_edge=False)
-    table.add_column(plain(f"{rows}, {found.answered:,} answered"), overflow="fold")
-    table.add_column("base", justify="right")
-    table.add_column("tuned", justify="right")
-    for name, (label, form) in SCORES.items():
-        if getattr(found.tuned, name) is not None:
-            table.add_row(label, *(form.format(getattr(model, name)) for model in (found.base, found.tuned)))
+    table.add_column(plain(content.heads[0]), overflow="fold")
+    for head in content.heads[1:]:
+        table.add_column(plain(head), justify="right")
+    for row in content.rows:
+        table.add_row(*map(plain, row))
     console.print()
     console.print(table)
 

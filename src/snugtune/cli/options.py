@@ -120,6 +120,12 @@ ANSWERS = Flag(
     "Held-out rows that both models answer; 0 for the loss alone. Default: all of data that you name.",
     "N",
 )
+METRIC = Flag(
+    "metric",
+    list[str],
+    "Your own score: a function of an answer and the expected answer. May be repeated.",
+    "FILE.py:FUNCTION",
+)
 TRACK = Flag("track", str, "Also log to these trackers. Default: none.", "tensorboard,wandb")
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name, a model's folder, or a job file.")]

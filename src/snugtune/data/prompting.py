@@ -61,6 +61,16 @@ class Prompter:
         except TemplateRefusal as refusal:
             raise InputError(f"The model's chat template refuses this conversation: {refusal}") from refusal
 
+    def answer_ids(self, text: str) -> list[int]:
+        """The ids that training would have the model write for this answer, with their end token."""
+        messages = [{"role": "user", "content": self.encoder.word}, {"role": "assistant", "content": text}]
+        if self._is_seq2seq:
+            [pair] = self._pairs.pairs(messages, (), lambda *_: None)
+            [ids] = self.encoder.encode_texts([pair.target], as_target=True)
+            return list(self._pairs.framed(ids, as_target=True))
+        [(ids, [span])] = self.encoder.encode_marked(self._chat.marked_texts(messages, (), lambda *_: None))
+        return list(ids[slice(*span)])
+
     def opening_ids(self, text: str) -> list[int]:
         """The ids of a document that starts so."""
         return list(framed(self.encoder.encode_texts([text])[0], self.encoder.frame()[0], []))

@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 import jinja2
 from markupsafe import Markup
 
-from snugtune.reports import verdict
+from snugtune.reports import scores, verdict
 from snugtune.reports.charts import charts
 from snugtune.reports.paths import ShortPaths
 from snugtune.reports.record import Run, differences
@@ -66,6 +66,7 @@ def _template() -> jinja2.Template:
     }
     environment.globals |= {
         "format_version": FORMAT_VERSION,
-        **{name: getattr(verdict, name) for name in ("verdict", "scores", "outlook", "figures")},
+        **{name: getattr(verdict, name) for name in ("verdict", "outlook", "figures")},
+        **{name: getattr(scores, name) for name in ("all_score_rows", "details", "by_label")},
     }
     return environment.get_template("page.html.jinja")

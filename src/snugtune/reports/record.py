@@ -11,6 +11,7 @@ from snugtune.spec.errors import InputError
 from snugtune.spec.findings import Finding, gravest_first
 from snugtune.spec.plan import Plan
 from snugtune.spec.request import Request
+from snugtune.spec.results import LabelScores
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -28,11 +29,14 @@ class Comparison(BaseModel):
     # Of one source among several.
     name: str = ""
     examples: int
+    answered: int = 0
     base: dict[str, Any]
     tuned: dict[str, Any]
     sources: tuple["Comparison", ...] = ()
     verdict: str | None = None
     verdict_text: str | None = None
+    confusion: dict[str, dict[str, int]] = {}
+    labels: tuple[LabelScores, ...] = ()
     samples: tuple[Answers, ...] = ()
     wins: tuple[Answers, ...] = ()
     losses: tuple[Answers, ...] = ()

@@ -1,25 +1,12 @@
 """What a run came to, in words and in a few figures."""
 
 import re
-from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeGuard
+from typing import Any, Literal, NamedTuple
 
 from snugtune.monitor.rules.learning import held_out_trend
 from snugtune.reports.record import Run
+from snugtune.reports.scores import is_number
 from snugtune.spec.units import format_duration, format_size
-
-# A score's name, and how it is written. One that is not here is shown under its key.
-SCORES = {
-    "loss": ("Loss", "{:.4f}"),
-    "perplexity": ("Perplexity", "{:,.2f}"),
-    "exact_match": ("Exact match", "{:.1%}"),
-    "rouge_l": ("ROUGE-L", "{:.3f}"),
-    "bleu": ("Corpus BLEU", "{:.1f}"),
-    "chrf": ("Corpus chrF", "{:.1f}"),
-    "sql_parses": ("SQL that parses", "{:.1%}"),
-    "sql_match": ("SQL that matches", "{:.1%}"),
-    "hit_limit": ("Answers cut off", "{:,}"),
-}
 
 
 class Verdict(NamedTuple):
@@ -51,24 +38,9 @@ def verdict(run: Run) -> Verdict:
             return Verdict(tone, headline)
         return Verdict(tone, f"{headline}.", rest[0][:1].upper() + rest[0][1:])
     base, tuned = comparison.base.get("loss"), comparison.tuned.get("loss")
-    if _is_number(base) and _is_number(tuned) and tuned < base:
+    if is_number(base) and is_number(tuned) and tuned < base:
         return Verdict("good", f"Better than the base model, by the loss on {examples}.")
     return Verdict("bad", f"No better than the base model, by the loss on {examples}.")
-
-
-def scores(run: Run) -> list[tuple[str, str, str]]:
-    """Each score's name, with the base model's value and the tuned model's."""
-    if not (run.summary and (comparison := run.summary.eval)):
-        return []
-    rows = []
-    for part in comparison, *comparison.sources:
-        for key, tuned in part.tuned.items():
-            name, style = SCORES.get(key, (key.replace("_", " ").capitalize(), "{:.4g}"))
-            name += f", {Path(part.name).name}" if part.name else ""
-            if _is_number(tuned):
-                base = part.base.get(key)
-                rows.append((name, style.format(base) if _is_number(base) else "", style.format(tuned)))
-    return rows
 
 
 def outlook(run: Run) -> str:
@@ -117,7 +89,3 @@ def figures(run: Run) -> list[Figure]:
         ),
         Figure("Peak memory", format_size(peak), format_size(plan.peak_bytes) if plan.peak_bytes else ""),
     ]
-
-
-def _is_number(value: object) -> TypeGuard[float]:
-    return isinstance(value, int | float) and not isinstance(value, bool)

@@ -43,12 +43,15 @@ class Request:
     saving: Saving = field(default_factory=Saving)
     track: tuple[str, ...] = ()
     answers: int | None = None
+    # As it was given, and not yet loaded. It is never written to a job file, nor read from one.
+    metric: Any = None
 
     @classmethod
     def of(cls, model: str | os.PathLike[str], options: dict[str, Any]) -> "Request":
         """`model` may be a job file, which the options then override. None is an option not given."""
         model = os.fspath(model)
         given = given_among(options)
+        metric = given.pop("metric", None) or None
         if given.get("resume") and _is_run_to_resume(model, given):
             model = str(Path(model, "job.yaml"))
         if (
@@ -59,6 +62,11 @@ class Request:
             given.setdefault("out", str(Path(model).parent))
         is_file = model.lower().endswith((".yaml", ".yml")) and not Path(model).is_dir()
         saved = read_job_file(Path(model)) if is_file else {"model": model}
+        if "metric" in saved:
+            raise InputError(
+                f"{model} names a metric, but a job file is not allowed to run code.",
+                "Remove that line, and add to the command: --metric FILE.py:FUNCTION",
+            )
         earlier = saved.pop("setup", None)
         saved = _without_superseded(saved, given)
         settings = {key: value for key, value in (saved | given).items() if value is not None}
@@ -85,7 +93,13 @@ class Request:
             setup = validated(Setup, earlier, lambda key: f"setup.{key} in {model}")
         track = _trackers(settings.get("track", ()), place("track"))
         out = str(settings["out"]) if "out" in settings else None
-        return cls(job, machine, out, setup, saving, track, take(Answering).answers)
+        answers = take(Answering).answers
+        if metric and (answers == 0 or not job.eval):
+            raise InputError(
+                f"--metric scores answers, and with {'--answers 0' if job.eval else '--no-eval'} there are none.",
+                "Leave one out.",
+            )
+        return cls(job, machine, out, setup, saving, track, answers, metric)
 
     def text(self, setup: Setup) -> str:
         """The job file of a run with this setup."""

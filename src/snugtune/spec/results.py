@@ -10,6 +10,8 @@ from snugtune.spec.findings import Finding
 from snugtune.spec.plan import Plan
 from snugtune.spec.readings import Reading
 
+Measure = Literal["loss", "chrf", "accuracy", "field_match"]
+
 
 class Scores(Spec):
     """Of one model. A score that does not apply is None, and is left out of the JSON."""
@@ -17,12 +19,22 @@ class Scores(Spec):
     loss: float
     perplexity: float | None = None
     # Of generated answers against the file's own text. BLEU and chrF go from 0 to 100, the others to 1.
+    # The first two are for labels.
+    accuracy: float | None = None
+    macro_f1: float | None = None
     exact_match: float | None = None
     rouge_l: float | None = None
     bleu: float | None = None
     chrf: float | None = None
     sql_parses: float | None = None
     sql_match: float | None = None
+    json_valid: float | None = None
+    json_match: float | None = None
+    # The share of an expected answer's fields that the answer has right, and that share for each field.
+    field_match: float | None = None
+    fields: dict[str, float] | None = None
+    # The mean of each score that the user's own functions gave.
+    metrics: dict[str, float] | None = None
     # Answers that had not stopped at the limit on new tokens.
     hit_limit: int | None = None
 
@@ -38,6 +50,16 @@ class Sample(Spec):
     expected: str
     base: str
     tuned: str
+
+
+class LabelScores(Spec):
+    """Of the tuned model, on one label."""
+
+    label: str
+    examples: int
+    precision: float
+    recall: float
+    f1: float
 
 
 class SourceScores(Spec):
@@ -64,8 +86,11 @@ class Evaluation(Spec):
     verdict: Literal["better", "worse", "inconclusive"] | None = None
     verdict_text: str = ""
     # What the verdict rests on, and the 95% interval of the tuned model's figure less the base's.
-    measure: Literal["loss", "chrf"] | None = None
+    measure: Measure | None = None
     interval: tuple[float, float] | None = None
+    # Where the answers are labels: for each expected one, how often the tuned model gave each answer.
+    confusion: dict[str, dict[str, int]] = {}
+    labels: tuple[LabelScores, ...] = ()
     sources: tuple[SourceScores, ...] = ()
     samples: tuple[Sample, ...] = ()
     # The answers that tuning improved most, and those that it harmed most.

@@ -39,6 +39,8 @@ class Usage(Spec):
     # False for a model of documents, which continues a prompt and does not answer it.
     is_chat: bool = True
     prompt: PromptForm | None = None
+    # The only answers that it was trained to give, where those are a small set.
+    labels: tuple[str, ...] = ()
 
 
 class Decoding(Spec):
@@ -52,6 +54,8 @@ class Decoding(Spec):
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
     repetition_penalty: Annotated[float, Field(ge=1, le=100)] | None = None
+    # Where the answers are labels, allow no other.
+    hold_to_labels: bool = True
 
     @model_validator(mode="before")
     @classmethod

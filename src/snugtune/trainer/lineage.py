@@ -3,7 +3,9 @@
 from contextlib import suppress
 from pathlib import Path
 
+from snugtune.data.labels import labels_among, trained_answers
 from snugtune.data.prepare import Prepared, prepare
+from snugtune.data.prompting import Prompter
 from snugtune.data.trained_rows import TRAINED_ROWS_FILE, TrainedRows
 from snugtune.inference.saved import Saved
 from snugtune.planner.workload import Workload
@@ -19,11 +21,25 @@ Lineage = tuple[TrainedRows, list[Finding]]
 
 def rows_before(job: Job, later: tuple[Path, ...] = ()) -> Lineage:
     """Those of the run that a job starts from, if it does."""
-    folder = Path(job.adapter or job.model)
-    is_tuned = job.adapter or (folder / TRAINED_ROWS_FILE).is_file() or (folder.parent / "job.yaml").is_file()
-    if not (is_tuned and folder.is_dir()) or folder.resolve() in later:
+    folder = _earlier_run(job)
+    if folder is None or folder.resolve() in later:
         return TrainedRows(), []
     return rows_of(Saved.open(str(folder)), (*later, folder.resolve()))
+
+
+def labels_learned(job: Job, data: Prepared, is_seq2seq: bool) -> tuple[str, ...]:
+    """The labels that the job's model will know. One that has also learned free text is held to none."""
+    folder = _earlier_run(job)
+    known = Saved.open(str(folder)).usage.labels if folder else ()
+    if not data.is_chat or (folder and not known):
+        return ()
+    return labels_among(trained_answers(data.train, Prompter(data.tokenizer, is_seq2seq=is_seq2seq)), known)
+
+
+def _earlier_run(job: Job) -> Path | None:
+    folder = Path(job.adapter or job.model)
+    is_tuned = job.adapter or (folder / TRAINED_ROWS_FILE).is_file() or (folder.parent / "job.yaml").is_file()
+    return folder if is_tuned and folder.is_dir() else None
 
 
 def rows_of(saved: Saved, later: tuple[Path, ...] = ()) -> Lineage:

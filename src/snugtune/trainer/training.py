@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from snugtune.data.prepare import Prepared, prepare
 from snugtune.inference.evaluation.after_training import evaluate_after_training
+from snugtune.inference.evaluation.metrics import load_metrics
 from snugtune.models.generation_config import check_generation_config
 from snugtune.planner.cost.pricing import UntraceableError
 from snugtune.planner.explain import why_nothing_fits
@@ -66,6 +67,7 @@ def carry_out(
 def _train_in(
     folder: RunFolder, request: Request, given_files: dict[str, Path], emit: Reporter, leader: "Leader | None"
 ) -> TrainResult:
+    metrics = load_metrics(request.metric)
     earlier = Request.of(folder.path / "job.yaml", {}) if folder.holds_run else None
     request = as_it_began(request, earlier) if earlier else request
     job, source = open_model(request.job, checks_base=True)
@@ -114,7 +116,9 @@ def _train_in(
         here = plan
 
     has_trained = point.finished is None
-    evaluation = evaluate_after_training(folder.path, data, trained, here, problem.rates, emit, has_trained)
+    evaluation = evaluate_after_training(
+        folder.path, data, trained, here, problem.rates, emit, has_trained, metrics
+    )
     result = state.result(str(folder.path), plan).model_copy(
         update={
             "eval": evaluation,

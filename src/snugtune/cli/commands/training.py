@@ -8,6 +8,7 @@ import snugtune
 from snugtune.cli.options import (
     ANSWERS,
     JOB_FLAGS,
+    METRIC,
     SAVING,
     TRACK,
     Data,
@@ -22,7 +23,7 @@ from snugtune.cli.streams import open_console, say_at_once, stdout_kept_clean
 from snugtune.spec.torchrun import is_follower
 
 
-@with_flags([*JOB_FLAGS, ANSWERS, *SAVING, TRACK])
+@with_flags([*JOB_FLAGS, ANSWERS, METRIC, *SAVING, TRACK])
 def train(
     model: Model,
     data: Data = None,

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 import snugtune
-from snugtune.cli.options import ANSWERS, DATA, MACHINE, Data, Flag, Json, pins_of, with_flags
+from snugtune.cli.options import ANSWERS, DATA, MACHINE, METRIC, Data, Flag, Json, pins_of, with_flags
 from snugtune.cli.streams import open_console, stdout_kept_clean
 from snugtune.spec.errors import InputError
 
@@ -26,6 +26,9 @@ _LOADING = [
     Flag("max_new_tokens", int, "Most tokens in an answer. Default: from the answers in the data."),
     Flag("beams", int, "Width of a beam search. Default: 1, which is greedy."),
     Flag("repetition_penalty", float, "Above 1, earlier tokens are less likely. Default: the model's own."),
+    Flag(
+        "hold_to_labels", bool, "Where the answers are a small set of labels, allow no other. Default: yes."
+    ),
     Flag("quantize", str, "Default: as in the run.", "none|nf4|int8"),
     *(flag for flag in MACHINE if flag.name in ("memory", "ram", "set")),
     *(flag for flag in DATA if flag.name == "template_arg"),
@@ -40,7 +43,7 @@ _GENERATING = [
 ]
 
 
-@with_flags([ANSWERS, *_READING, *_LOADING])
+@with_flags([ANSWERS, METRIC, *_READING, *_LOADING])
 def evaluate(
     run: Run,
     data: Data = None,

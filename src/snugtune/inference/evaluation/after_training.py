@@ -8,6 +8,7 @@ from snugtune.data.held_out import held_out_of
 from snugtune.data.prepare import Prepared
 from snugtune.data.trained_rows import TrainedRows
 from snugtune.inference.evaluation.evaluator import Evaluator
+from snugtune.inference.evaluation.metrics import Metric
 from snugtune.inference.saved import Saved
 from snugtune.inference.serving.loaded import free_memory, inherited_pins
 from snugtune.inference.serving.planning import Deployment
@@ -35,6 +36,7 @@ def evaluate_after_training(
     rates: Rates,
     emit: Emit,
     has_trained: bool,
+    metrics: tuple[Metric, ...] = (),
 ) -> Evaluation | None:
     """The network that was trained must have been dropped. The result's `peak_bytes` is part of the run's peak.
 
@@ -47,7 +49,7 @@ def evaluate_after_training(
     assert saved.request is not None
     held_out = held_out_of(saved.request.job, data, saved.source.facts).without(trained)
     answers = saved.request.answers
-    evaluator = Evaluator(saved, held_out, Decoding(), emit)
+    evaluator = Evaluator(saved, held_out, Decoding(), emit, metrics=metrics)
     hardware, is_warm = plan.hardware, has_trained and plan.setup.engine == "local"
     whole = Deployment((hardware,), rates, inherited_pins(saved), plan.setup.storage, is_warm)
     may_stream = plan.setup.streamed_layers or plan.setup.shards_weights
@@ -64,7 +66,7 @@ def evaluate_after_training(
 
     evaluator.choose(answers)
     plan_inside_promise()
-    is_asked_for = answers is not None or held_out.is_named
+    is_asked_for = answers is not None or held_out.is_named or bool(metrics)
     if not is_asked_for and evaluator.shorten(max(_LEAST_SECONDS, _TIME_SHARE * (plan.seconds or 0))):
         plan_inside_promise()
     if not evaluator.fits:

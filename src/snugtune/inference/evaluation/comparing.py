@@ -4,15 +4,19 @@ import json
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from snugtune.data.corpus import Corpus
 from snugtune.data.held_out import HeldOut, Question
-from snugtune.inference.evaluation.scores import answer_scores, chrf_of_each
+from snugtune.inference.evaluation.json_scores import are_json, field_match_of_each, json_scores
+from snugtune.inference.evaluation.label_scores import confusion, label_scores, scores_by_label
+from snugtune.inference.evaluation.metrics import means
+from snugtune.inference.evaluation.scores import answer_scores, chrf_of_each, exact_match_of_each
 from snugtune.inference.evaluation.verdict import Comparison, judge
-from snugtune.spec.results import Evaluation, Sample, Scores, SourceScores
+from snugtune.spec.results import Evaluation, Measure, Sample, Scores, SourceScores
 
 SAMPLES = 3
 _WINS, _MOST_CHARACTERS = 5, 4000
@@ -25,10 +29,13 @@ class Performance:
     losses: NDArray[np.float64]
     answers: list[str]
     hit_limit: list[bool]
+    # What the user's metrics made of each answer, if there are any.
+    metrics: Sequence[dict[str, float]] = ()
 
     def on(self, examples: NDArray[np.bool_], questions: list[int]) -> "Performance":
         answers, hit_limit = [self.answers[n] for n in questions], [self.hit_limit[n] for n in questions]
-        return Performance(self.losses[examples], answers, hit_limit)
+        metrics = [self.metrics[n] for n in questions if self.metrics]
+        return Performance(self.losses[examples], answers, hit_limit, metrics)
 
 
 def compare(
@@ -38,6 +45,7 @@ def compare(
     tuned: Performance,
     repaired_ids: Collection[int],
     are_scored: bool,
+    labels: Sequence[str] = (),
 ) -> Evaluation:
     """Answers that are not scored are only shown."""
     counts, expected = corpus.sizes[:, 2], [question.expected for question in questions]
@@ -52,28 +60,42 @@ def compare(
     if repaired_ids:
         new = frozenset(repaired_ids)
         is_fair[:] = [new.isdisjoint(corpus.example(index)[0].tolist()) for index in range(len(corpus))]
-    by_loss = by_chrf = None
+    by_loss = by_answers = None
     if is_fair.any():
         by_loss = Comparison.of("loss", base.losses[is_fair], tuned.losses[is_fair], counts[is_fair])
     gains = np.zeros(0)
     if are_scored:
-        before, after = (np.array(chrf_of_each(model.answers, expected)) for model in (base, tuned))
-        by_chrf, gains = Comparison.of("chrf", before, after), after - before
+        by_answers, gains = _by_answers(base.answers, tuned.answers, expected, labels)
+    table = confusion(tuned.answers, expected, labels) if labels and are_scored else {}
     order = np.argsort(gains, kind="stable").tolist()
     return Evaluation(
         examples=len(corpus),
         answered=len(questions) * are_scored,
-        base=_scores(base, counts, expected * are_scored),
-        tuned=_scores(tuned, counts, expected * are_scored),
+        base=_scores(base, counts, expected * are_scored, labels),
+        tuned=_scores(tuned, counts, expected * are_scored, labels),
+        confusion=table,
+        labels=scores_by_label(table),
         samples=samples(range(len(questions))[:SAMPLES]),
         wins=samples([number for number in order[::-1][:_WINS] if gains[number] > 0]),
         losses=samples([number for number in order[:_WINS] if gains[number] < 0]),
-        **judge(by_loss, by_chrf, is_repaired=not is_fair.all()),
+        **judge(by_loss, by_answers, is_repaired=not is_fair.all()),
     )
 
 
+def _by_answers(
+    base: list[str], tuned: list[str], expected: list[str], labels: Sequence[str]
+) -> tuple[Comparison, NDArray[np.float64]]:
+    """By the measure that suits this kind of answer, and each row's gain in it."""
+    measure: Measure = "accuracy" if labels else "field_match" if are_json(expected) else "chrf"
+    of_each: Any = {"accuracy": exact_match_of_each, "field_match": field_match_of_each, "chrf": chrf_of_each}
+    # A row with no score becomes NaN.
+    before, after = (np.array(of_each[measure](answers, expected), np.float64) for answers in (base, tuned))
+    has_score = ~np.isnan(before)
+    return Comparison.of(measure, before[has_score], after[has_score]), np.nan_to_num(after - before)
+
+
 def by_source(
-    held_out: HeldOut, questions: Sequence[Question], *models: Performance
+    held_out: HeldOut, questions: Sequence[Question], labels: Sequence[str], *models: Performance
 ) -> Iterator[SourceScores]:
     """`questions` are those whose answers are scored, and `models` the base and the tuned one."""
     for name, hashes in held_out.by_source.items():
@@ -81,17 +103,24 @@ def by_source(
         asked = np.flatnonzero(np.isin([question.content for question in questions], hashes)).tolist()
         if is_its.any():
             counts, expected = held_out.corpus.sizes[is_its, 2], [questions[n].expected for n in asked]
-            base, tuned = (_scores(each.on(is_its, asked), counts, expected) for each in models)
+            base, tuned = (_scores(each.on(is_its, asked), counts, expected, labels) for each in models)
             yield SourceScores(
                 name=name, examples=int(is_its.sum()), answered=len(asked), base=base, tuned=tuned
             )
 
 
-def _scores(model: Performance, counts: NDArray[np.int64], expected: list[str]) -> Scores:
+def _scores(
+    model: Performance, counts: NDArray[np.int64], expected: list[str], labels: Sequence[str]
+) -> Scores:
     loss = float(model.losses.sum() / counts.sum())
-    answered = (
-        answer_scores(model.answers, expected) | {"hit_limit": sum(model.hit_limit)} if expected else {}
-    )
+    answered: dict[str, Any] = {}
+    if expected:
+        answered |= answer_scores(model.answers, expected)
+        answered |= {"hit_limit": sum(model.hit_limit), "metrics": means(model.metrics) or None}
+        if labels:
+            answered |= label_scores(model.answers, expected, labels)
+        elif are_json(expected):
+            answered |= json_scores(model.answers, expected)
     return Scores.model_validate({"loss": loss, "perplexity": math.exp(min(loss, 700)), **answered})
 
 
@@ -108,6 +137,8 @@ def prediction_lines(questions: Sequence[Question], base: Performance, tuned: Pe
                 name for name, model in (("base", base), ("tuned", tuned)) if model.hit_limit[number]
             ],
         }
+        if tuned.metrics:
+            row["metrics"] = {"base": base.metrics[number], "tuned": tuned.metrics[number]}
         yield json.dumps(row) + "\n"
 
 

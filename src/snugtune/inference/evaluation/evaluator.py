@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,14 +13,18 @@ from snugtune.data.prompting import answer_lengths, answer_limit
 from snugtune.data.tokens.notices import counted
 from snugtune.data.tokens.repair import added_ids
 from snugtune.inference.evaluation.comparing import SAMPLES, Performance, by_source, compare, prediction_lines
+from snugtune.inference.evaluation.label_scores import can_be_held, label_findings, labels_for
 from snugtune.inference.evaluation.losses import example_losses
+from snugtune.inference.evaluation.metrics import Metric, measure
 from snugtune.inference.evaluation.verdict import FEWEST_ROWS, NO_VERDICT
 from snugtune.inference.generation.generate import Generator
+from snugtune.inference.generation.held import HeldToLabels
 from snugtune.inference.saved import Saved
 from snugtune.inference.serving.footprint import Demand
 from snugtune.inference.serving.loaded import PlannedModel, free_memory
 from snugtune.inference.serving.planning import Deployment
 from snugtune.machine import heap
+from snugtune.spec.errors import InputError
 from snugtune.spec.findings import Finding, Severity
 from snugtune.spec.hardware import Hardware
 from snugtune.spec.results import Emit, Evaluation
@@ -39,11 +43,20 @@ class Evaluator:
     """Call `choose`, then `plan`, then `announce` and `run`."""
 
     def __init__(
-        self, saved: Saved, held_out: HeldOut, decoding: Decoding, emit: Emit, quantize: str | None = None
+        self,
+        saved: Saved,
+        held_out: HeldOut,
+        decoding: Decoding,
+        emit: Emit,
+        quantize: str | None = None,
+        metrics: Sequence[Metric] = (),
     ) -> None:
         self._saved, self._held_out, self._emit, self._quantize = saved, held_out, emit, quantize
-        limit = decoding.max_new_tokens or max(saved.answer_limit, answer_limit(held_out.corpus))
-        self._decoding, self._limit = decoding, limit
+        self._labels, self._metrics = labels_for(held_out.questions, saved.usage.labels), metrics
+        is_held = decoding.hold_to_labels and can_be_held(self._labels, saved, held_out)
+        self._held = HeldToLabels(self._labels, saved.prompter, saved.stop_ids) if is_held else None
+        room = self._held.limit if self._held else max(saved.answer_limit, answer_limit(held_out.corpus))
+        self._decoding, self._limit = decoding, decoding.max_new_tokens or room
         self._mean_answer = float(np.mean(answer_lengths(held_out.corpus)))
         self._questions: list[Question] = []
         self._are_scored, self._peak_bytes = True, 0
@@ -108,10 +121,10 @@ class Evaluator:
         for finding in held_out.findings:
             self._tell(finding)
         repaired_ids = added_ids(saved.prompter.encoder)
-        base, tuned = self._performances()
+        base, tuned = self._measured(self._performances())
         are_scored = self._are_scored and bool(questions)
-        result = compare(held_out.corpus, questions, base, tuned, repaired_ids, are_scored)
-        sources = tuple(by_source(held_out, questions * are_scored, base, tuned))
+        result = compare(held_out.corpus, questions, base, tuned, repaired_ids, are_scored, self._labels)
+        sources = tuple(by_source(held_out, questions * are_scored, self._labels, base, tuned))
         result = result.model_copy(update={"trained_examples": held_out.trained_examples, "sources": sources})
         if held_out.is_all_trained:
             result = result.model_copy(update=NO_VERDICT)
@@ -147,13 +160,28 @@ class Evaluator:
             free_memory()
         return found
 
+    def _measured(self, models: list[Performance]) -> list[Performance]:
+        """With the user's metrics. If one fails, the other scores and the answers are still worth having."""
+        try:
+            return [
+                replace(each, metrics=measure(self._metrics, self._questions, each.answers))
+                if self._metrics
+                else each
+                for each in models
+            ]
+        except InputError as error:
+            self._note("metric-failed", "error", error.message, error.fix)
+            return models
+
     def _perform(self, generator: Generator, which: str) -> Performance:
         self._emit("stage", phase="evaluating", stage=f"Scoring the {which} model")
         losses, reported = example_losses(generator.network, self._held_out.corpus), time.monotonic()
         found: dict[int, list[int]] = {}
         decoding = self._decoding.model_copy(update={"max_new_tokens": self._limit})
         heap.release()
-        for batch in generator.answers([question.ids for question in self._questions], decoding):
+        for batch in generator.answers(
+            [question.ids for question in self._questions], decoding, held=self._held
+        ):
             found |= batch
             # The next batch's caches have other sizes, and would not fit the holes that these leave.
             heap.release()
@@ -194,6 +222,10 @@ class Evaluator:
         return str(path)
 
     def _explain(self, result: Evaluation, is_repaired: bool) -> None:
+        for finding in (
+            label_findings(self._questions, self._labels, bool(self._held)) if result.labels else ()
+        ):
+            self._tell(finding)
         if is_repaired:
             message = (
                 "The tokenizer was repaired. The base model's loss includes tokens that it has never seen, "

@@ -22,7 +22,7 @@ def answer_scores(answers: Sequence[str], expected: Sequence[str]) -> dict[str, 
     is_unspaced = len(re.findall(f"[{_UNSPACED}]", whole)) > 0.3 * len(whole)
     bleu = sacrebleu.BLEU(tokenize="char" if is_unspaced else "13a", force=True)
     scores = {
-        "exact_match": fmean(answer == right for answer, right in pairs),
+        "exact_match": fmean(exact_match_of_each(answers, expected)),
         "rouge_l": fmean(rouge_l(*pair) for pair in pairs),
         "bleu": _corpus_score(bleu, pairs),
         "chrf": _corpus_score(sacrebleu.CHRF(), pairs),
@@ -46,6 +46,10 @@ def _corpus_score(metric: Any, pairs: list[tuple[str, str]]) -> float:
     """`corpus_score` in its two steps, a pair at a time: given all at once, it keeps every n-gram of them all."""
     counts = [metric._extract_corpus_statistics([answer], [[right]])[0] for answer, right in pairs]
     return metric._aggregate_and_compute(counts).score
+
+
+def exact_match_of_each(answers: Sequence[str], expected: Sequence[str]) -> list[bool]:
+    return [answer.strip() == right.strip() for answer, right in zip(answers, expected, strict=True)]
 
 
 def chrf_of_each(answers: Sequence[str], expected: Sequence[str]) -> list[float]:

@@ -1,17 +1,25 @@
 """Whether tuning helped: a paired bootstrap over the held-out rows, and a sentence that says what it found."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from snugtune.spec.results import Measure
 
 # Resampling fewer rows gives intervals that are far too narrow.
 FEWEST_ROWS = 8
 _RESAMPLES = 2000
 # Beneath this, a difference is rounding.
 _NO_DIFFERENCE = 1e-5
-_NAMES = {"loss": "held-out loss", "chrf": "the mean chrF per answer"}
+# Each measure's name, and how it is written.
+_MEASURES = {
+    "loss": ("held-out loss", ".3f"),
+    "chrf": ("the mean chrF per answer", ".1f"),
+    "accuracy": ("accuracy", ".1%"),
+    "field_match": ("the share of fields that match", ".1%"),
+}
 # As the fields of `Evaluation`.
 NO_VERDICT = {
     **dict.fromkeys(("verdict", "measure", "interval")),
@@ -22,7 +30,7 @@ NO_VERDICT = {
 
 @dataclass(frozen=True)
 class Comparison:
-    measure: Literal["loss", "chrf"]
+    measure: Measure
     rows: int
     base: float
     tuned: float
@@ -30,9 +38,7 @@ class Comparison:
     interval: tuple[float, float] | None
 
     @classmethod
-    def of(
-        cls, measure: Literal["loss", "chrf"], base: ArrayLike, tuned: ArrayLike, counts: ArrayLike = 1
-    ) -> "Comparison":
+    def of(cls, measure: Measure, base: ArrayLike, tuned: ArrayLike, counts: ArrayLike = 1) -> "Comparison":
         """Each row has a sum for each model. A model's figure is the total of its sums over that of the counts."""
         base, tuned, counts = np.broadcast_arrays(base, tuned, counts)
         changes, rows, interval = tuned - base, len(base), None
@@ -54,23 +60,22 @@ class Comparison:
             or self.interval[0] - _NO_DIFFERENCE <= 0 <= self.interval[1] + _NO_DIFFERENCE
         ):
             return "inconclusive"
-        return "better" if (self.interval[0] > 0) == (self.measure == "chrf") else "worse"
+        return "better" if (self.interval[0] > 0) == (self.measure != "loss") else "worse"
 
     def __str__(self) -> str:
-        digits = 3 if self.measure == "loss" else 1
-        text = (
-            f"{_NAMES[self.measure]} went from {self.base:.{digits}f} to {self.tuned:.{digits}f} "
-            f"on {self.rows:,} row{'s' * (self.rows > 1)}"
-        )
+        name, form = _MEASURES[self.measure]
+        text = f"{name} went from {self.base:{form}} to {self.tuned:{form}} on {self.rows:,} row{'s' * (self.rows > 1)}"
         if self.interval is None:
             return text
         low, high = self.interval
-        return f"{text} (95% interval of the change: {low:+.{digits}f} to {high:+.{digits}f})"
+        return f"{text} (95% interval of the change: {low:+{form}} to {high:+{form}})"
 
 
-def judge(loss: Comparison | None, chrf: Comparison | None, is_repaired: bool) -> dict[str, Any]:
+def judge(loss: Comparison | None, answers: Comparison | None, is_repaired: bool) -> dict[str, Any]:
     """As the fields of `Evaluation`. After a repair, `loss` covers only rows that have none of the new tokens."""
-    chosen, other = (chrf, loss) if is_repaired and chrf else (loss, chrf)
+    # Right labels and fields are the very thing that is wanted. chrF is only like it, and says less than the loss.
+    goes_by_answers = answers is not None and (is_repaired or answers.measure != "chrf")
+    chosen, other = (answers, loss) if goes_by_answers else (loss, answers)
     if chosen is None:
         text = "Too few rows to tell: each has a repaired token, which makes the losses unlike, and none was answered."
         return {"verdict": "inconclusive", "verdict_text": text}

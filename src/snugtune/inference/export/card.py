@@ -101,7 +101,7 @@ def _scores(saved: Saved) -> list[str]:
     rows = [
         [name, *(f"{getattr(model, name):.4g}" for model in (found.base, found.tuned))]
         for name in Scores.model_fields
-        if None not in (getattr(found.base, name), getattr(found.tuned, name))
+        if all(isinstance(getattr(model, name), int | float) for model in (found.base, found.tuned))
     ]
     return [
         f"Measured before merging, on {found.examples:,} {found.scored_on} examples, "

@@ -11,6 +11,7 @@ import torch
 
 from snugtune.data.packing import Ints
 from snugtune.inference.generation.decoding import Decoder
+from snugtune.inference.generation.held import HeldToLabels
 from snugtune.inference.generation.replaying import Graphs, Replaying
 from snugtune.inference.generation.search import Asked, chooser, search_beams, search_each
 from snugtune.inference.generation.stock_search import can_be_padded, search_stock
@@ -58,7 +59,11 @@ class Generator:
         return (self.graphs.failure,) if self.graphs and self.graphs.failure else ()
 
     def answers(
-        self, prompts: Sequence[Ints], decoding: Decoding, on_token: OnToken | None = None
+        self,
+        prompts: Sequence[Ints],
+        decoding: Decoding,
+        on_token: OnToken | None = None,
+        held: HeldToLabels | None = None,
     ) -> Iterator[dict[int, list[int]]]:
         """For each batch, the new tokens by the number of their prompt. They end in a stop id, or were cut."""
         most, model = decoding.max_new_tokens, self.network.model
@@ -68,7 +73,9 @@ class Generator:
 
         def ask(number: int) -> Asked:
             prompt, limit = prompts[number], self._limit(len(prompts[number]), most)
-            rules = Rules(model, settings, self.stop_ids, self.network.runtime.device.put(prompt), limit)
+            rules = held or Rules(
+                model, settings, self.stop_ids, self.network.runtime.device.put(prompt), limit
+            )
             return Asked(prompt, limit, rules, chooser(decoding, settings, streams[number]))
 
         for group in self._groups(np.array([len(prompt) for prompt in prompts]), most, decoding.beams):

@@ -1,5 +1,6 @@
 """Choosing tokens from a decoder's logits: greedily, by sampling, or by beam search."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from snugtune.data.packing import Ints
 from snugtune.inference.generation.decoding import Decoder
+from snugtune.inference.generation.held import HeldToLabels
 from snugtune.inference.generation.replaying import Replaying
 from snugtune.models.generation_config import Rules, Settings, warpers
 from snugtune.spec.errors import SnugtuneError
@@ -51,7 +53,7 @@ class Asked:
 
     prompt: Ints
     limit: int
-    rules: Rules
+    rules: Rules | HeldToLabels
     choose: Choose
 
 
@@ -133,10 +135,11 @@ def search_beams(
                 tokens = [*earlier[beam][1], token]
                 if token not in stop_ids and length < asked[prompt].limit:
                     going.append((number * len(earlier) + beam, (score, tokens)))
-                elif rank < width:
+                elif rank < width and score > -math.inf:
                     ended[prompt].append((score / length**power, tokens))
             ended[prompt] = sorted(ended[prompt], reverse=True)[:width]
-            if going and may_improve(prompt, going[0][1][0], length):
+            # Labels may leave fewer ways to go on than there are beams.
+            if going and going[0][1][0] > -math.inf and may_improve(prompt, going[0][1][0], length):
                 rows += [row for row, _ in going[:width]]
                 beams[prompt] = [each for _, each in going[:width]]
         if not beams:

@@ -138,7 +138,14 @@ def _save_model(
     write_safetensors(published(stored, tensors), folder / "model.safetensors")
 
 
-def save_usage(source: ModelSource, base: BaseIdentity, data: Prepared, setup: Setup, folder: Path) -> None:
+def save_usage(
+    source: ModelSource,
+    base: BaseIdentity,
+    data: Prepared,
+    setup: Setup,
+    folder: Path,
+    labels: tuple[str, ...] = (),
+) -> None:
     """The tokenizer, and how to prompt and stop the model. None of it depends on training."""
     with as_os_error():
         data.tokenizer.save_pretrained(folder)
@@ -153,6 +160,7 @@ def save_usage(source: ModelSource, base: BaseIdentity, data: Prepared, setup: S
         quantize=setup.quantize,
         is_chat=data.is_chat,
         prompt=data.prompt_form,
+        labels=labels,
     )
     (folder / USAGE_FILE).write_text(usage.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
