@@ -21,6 +21,7 @@ from snugtune.spec.options import Name
 from snugtune.spec.plan import Plan
 from snugtune.spec.request import Request
 from snugtune.trainer.continuing import from_earlier_run, open_model
+from snugtune.trainer.sizing import sized_to_time
 
 
 def new_plan(request: Request, examples: int | None, longest: bool) -> Plan:
@@ -34,6 +35,7 @@ def new_plan(request: Request, examples: int | None, longest: bool) -> Plan:
             if prepared and not longest and (limits := limits_that_fit(job, problem, made)):
                 kept = prepare(shorter := job.model_copy(update=limits), source.facts)
                 made = make_plan(state_problems(shorter, request.machine, source, kept)[number])
+            made = sized_to_time(problem, made, kept, request.answers).plan
             of_limits = check_limits(
                 problem.job.model_copy(update={"max_length": made.max_length}), source.facts
             )

@@ -74,6 +74,7 @@ LEARNING = [
     Flag("lr", float, "Peak learning rate. Default: by the kind of model and the method."),
     Flag("epochs", float, "Default: 1, or 3 with under 1,000 examples."),
     Flag("max_steps", int, "Optimizer steps, in place of --epochs."),
+    Flag("time", str, "Train for as long as lets the whole command end in this time.", "45min"),
     Flag("batch_size", int, "Examples in each optimizer step. Default: 16 for encoder-decoders, else 8."),
     Flag("schedule", str, "Default: linear.", "linear|cosine|constant"),
     Flag("warmup", float, "Share of the steps that warm up. Default: 0.05."),

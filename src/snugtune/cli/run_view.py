@@ -48,6 +48,10 @@ class RunDisplay:
 
     def _advance(self, event: Event, tokens: int, rate: float, plan: Plan) -> None:
         self._loss = self._loss if event.loss is None else event.loss
+        if event.steps:
+            plan = plan.model_copy(
+                update={"steps": event.steps, "tokens": plan.tokens * event.steps // plan.steps}
+            )
         share = min(1.0, tokens / plan.tokens)
         figures = [
             f"{share:4.0%}",

@@ -27,7 +27,7 @@ class Schedule:
         assert job.batch_size is not None
         steps_per_epoch = math.ceil(examples / job.batch_size)
         steps = job.max_steps or max(1, math.ceil(round((job.epochs or 1) * steps_per_epoch, 6)))
-        return cls(examples, job.batch_size, steps, job.seed)
+        return cls(examples, job.batch_size, [steps, *job.sizings.values()][-1], job.seed)
 
     def __iter__(self) -> Iterator[Ints]:
         """Each epoch sees every example once, so its last step may be short."""
@@ -51,6 +51,10 @@ class Checks:
     def of(cls, job: Job, steps: int, run_tokens: int, held_out_sizes: Ints | None) -> "Checks | None":
         if held_out_sizes is None:
             return None
+        if job.sizings:
+            # By the steps that a timed run set out for, so that its job file checks at the same ones.
+            steps = job.sizings[0]
+            run_tokens = round(steps * (job.batch_size or 1) * held_out_sizes[:, 0].mean())
         order = np.random.default_rng([job.seed, 2]).permutation(len(held_out_sizes))
         if job.eval_every or job.patience:
             return cls(job.eval_every or math.ceil(steps / _CHECKS_WITH_PATIENCE), order)

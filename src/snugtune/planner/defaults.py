@@ -53,7 +53,7 @@ def with_model_defaults(job: Job, source: ModelSource) -> Job:
 
 
 def with_data_defaults(job: Job, examples: int, max_length: int, max_target_length: int | None) -> Job:
-    epochs = job.epochs or (None if job.max_steps else 3.0 if examples < _FEW_EXAMPLES else 1.0)
+    epochs = job.epochs or (None if job.max_steps or job.time else 3.0 if examples < _FEW_EXAMPLES else 1.0)
     return job.model_copy(
         update={"epochs": epochs, "max_length": max_length, "max_target_length": max_target_length}
     )

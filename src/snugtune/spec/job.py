@@ -9,8 +9,10 @@ from pydantic import AfterValidator, Field, JsonValue, field_validator
 
 from snugtune.spec.base import Spec
 from snugtune.spec.encodings import known_encoding
+from snugtune.spec.units import parse_duration
 
-Count = Annotated[int, Field(ge=1, le=10**9)]
+MOST_STEPS = 10**9
+Count = Annotated[int, Field(ge=1, le=MOST_STEPS)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Language = Annotated[str, Field(pattern=r"^[\w -]{1,40}$")]
 
@@ -71,6 +73,10 @@ class Job(Spec):
     lr: Annotated[float, Field(ge=0)] | None = None
     epochs: Annotated[float, Field(gt=0, le=10**6)] | None = None
     max_steps: Count | None = None
+    # Seconds for the whole command. `epochs` and `max_steps` are then only limits.
+    time: Annotated[float, Field(gt=0, le=10**8)] | None = None
+    # Written by a run with `time`: after so many steps, it aimed for so many in all.
+    resized: dict[Annotated[int, Field(ge=0)], Count] | None = None
     batch_size: Count | None = None
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     warmup: Share = 0.05
@@ -94,6 +100,26 @@ class Job(Spec):
     @property
     def sources(self) -> tuple[str, ...]:
         return (self.data,) if isinstance(self.data, str) else self.data or ()
+
+    @property
+    def sizings(self) -> dict[int, int]:
+        """`resized`, in order. It is void if `max_steps` was changed by hand since."""
+        sizes = dict(sorted((self.resized or {}).items()))
+        return sizes if sizes and (self.time or sizes[max(sizes)] == self.max_steps) else {}
+
+    @field_validator("time", mode="before")
+    @classmethod
+    def _as_seconds(cls, value: Any) -> Any:
+        if isinstance(value, datetime.timedelta):
+            return value.total_seconds()
+        return parse_duration(value) if isinstance(value, str) else value
+
+    @field_validator("resized")
+    @classmethod
+    def _as_a_run_wrote_it(cls, value: dict[int, int] | None) -> dict[int, int] | None:
+        if value and (0 not in value or any(done > steps for done, steps in value.items())):
+            raise ValueError("a run with --time writes this, and it has been changed; leave it out")
+        return value
 
     @field_validator("data")
     @classmethod

@@ -22,6 +22,7 @@ _TRACKERS = ("tensorboard", "wandb")
 # A flag that changes one of these also drops the job file's settings that only suited the old value.
 _SUPERSEDES = {
     "epochs": ("max_steps",),
+    "time": ("epochs", "max_steps", "resized"),
     "rank": ("expert_rank",),
     "targets": ("expert_rank",),
     "method": ("rank", "expert_rank", "alpha", "targets", "lora_dropout", "freeze_embeddings", "adapter"),

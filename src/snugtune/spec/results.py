@@ -156,6 +156,8 @@ class Event(Spec):
     # Steps done, and tokens fed so far. Inside a step they are estimates.
     step: int | None = None
     tokens: int | None = None
+    # With `--time`, the steps that the run now aims for, which may differ from its plan's.
+    steps: int | None = None
     train_seconds: float | None = None
     loss: float | None = None
     lr: float | None = None

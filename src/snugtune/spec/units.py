@@ -9,6 +9,26 @@ _UNITS = {"b": 1} | {
 }
 _SIZE = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]{0,15})?|\.[0-9]{1,15})\s*([a-zA-Z]*)\s*")
 
+_SECONDS = {
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
+}
+
+
+def parse_duration(text: str) -> float:
+    """In seconds, from such as 90s, 45min or 1h30min."""
+    parts = _SIZE.findall(text[:100])
+    if parts and not _SIZE.sub("", text[:100]) and len(text) <= 100:
+        if all(unit.lower() in _SECONDS for _, unit in parts):
+            return sum(float(number) * _SECONDS[unit.lower()] for number, unit in parts)
+        if len(parts) == 1 and not parts[0][1]:
+            raise ValueError(
+                f"{text!r} has no unit. Write {parts[0][0]}s, {parts[0][0]}min or {parts[0][0]}h"
+            )
+    raise ValueError(f"{text[:40]!r} is not a length of time. Write it like 90s, 45min, 2h or 1h30min")
+
 
 def parse_size(text: str) -> int:
     match = _SIZE.fullmatch(text)

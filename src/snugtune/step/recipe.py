@@ -7,15 +7,25 @@ from snugtune.spec.job import Job
 FIRST_LOSS_SCALE = 2.0**12
 
 
-def learning_rate(job: Job, step: int, steps: int) -> float:
+def learning_rate(job: Job, step: float, steps: int) -> float:
     """For the step with this number, from 0. It is never zero, so that no step is wasted."""
     assert job.lr is not None
     warmup_steps = round(job.warmup * steps)
     if step < warmup_steps:
         return job.lr * (step + 1) / (warmup_steps + 1)
-    done = (step - warmup_steps) / (steps - warmup_steps)
+    done = (step - warmup_steps) / max(1, steps - warmup_steps)
     shares = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1.0}
     return job.lr * shares[job.schedule]
+
+
+def resized_learning_rate(job: Job, step: int, sizes: dict[int, int]) -> float:
+    """`sizes` are as in `Job.resized`. At each, what is left of the first schedule is spread over the new steps."""
+    first, taken, place, stride = sizes[0], 0, 0.0, 1.0
+    for done, steps in sizes.items():
+        if 0 < done <= step:
+            taken, place = done - 1, place + (done - 1 - taken) * stride
+            stride = (first - place) / (steps - taken)
+    return learning_rate(job, place + (step - taken) * stride, first)
 
 
 def clipping_limit(job: Job) -> float:

@@ -4,6 +4,7 @@ import itertools
 import math
 import statistics
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,10 +12,12 @@ from snugtune.data.corpus import Corpus
 from snugtune.data.packing import Batch, Ints, share_of
 from snugtune.data.schedule import Schedule
 from snugtune.spec.errors import OverflowedError, SnugtuneError
+from snugtune.spec.job import MOST_STEPS
 from snugtune.step.engines.engine import Engine
-from snugtune.step.recipe import learning_rate
+from snugtune.step.recipe import resized_learning_rate
+from snugtune.trainer.pacing import Pacer
 from snugtune.trainer.progress import Progress
-from snugtune.trainer.state import RunState
+from snugtune.trainer.state import Order, RunState
 
 
 class UnsoundStepError(SnugtuneError):
@@ -22,13 +25,17 @@ class UnsoundStepError(SnugtuneError):
 
 
 def train_steps(
-    engine: Engine, corpus: Corpus, schedule: Schedule, state: RunState, progress: Progress
+    engine: Engine, corpus: Corpus, schedule: Schedule, state: RunState, progress: Progress, order: Order
 ) -> Iterator[None]:
     """Goes on from `state`, keeps it up to date, and yields after each step."""
     job = engine.network.runtime.job
-    for number, rows in itertools.islice(enumerate(schedule), state.steps, None):
+    state.resized = state.resized or job.sizings or {0: schedule.steps}
+    pacer = order.deadline and Pacer(order.deadline, engine.group)
+    for number, rows in itertools.islice(enumerate(replace(schedule, steps=MOST_STEPS)), state.steps, None):
+        if state.is_at_end or number >= (order.pause_at or math.inf):
+            return
         tokens, _, trained = corpus.sizes[rows].sum(0).tolist()
-        lr = learning_rate(job, number, schedule.steps)
+        lr = resized_learning_rate(job, number, state.resized)
         # From the step's number alone, so that no step depends on how much randomness earlier ones used.
         seed = int(np.random.default_rng([job.seed, number, 1]).integers(2**62))
         update = engine.take(list(own_batches(engine, corpus, rows, is_step=True)), trained, lr, seed)
@@ -38,9 +45,14 @@ def train_steps(
             raise (OverflowedError if is_overflow else UnsoundStepError)(
                 message, _likely_cause(engine, state)
             )
-        if number + 1 == schedule.steps:
-            engine.network.runtime.device.synchronize()
         state.losses.append(update.loss)
+        if pacer:
+            planned = state.resized[max(state.resized)]
+            if (steps := pacer.steps_in_all(state.steps, planned)) != planned:
+                state.resized = state.resized | {state.steps: steps}
+            state.spent_seconds = pacer.spent_seconds
+        if state.is_at_end:
+            engine.network.runtime.device.synchronize()
         state.tokens += tokens
         state.skipped_steps += update.is_skipped
         norm = None if update.is_skipped else update.gradient_norm

@@ -69,6 +69,7 @@ class Progress:
         self._emit(
             kind,
             step=self._state.steps,
+            steps=sizes[max(sizes)] if len(sizes := self._state.resized) > 1 else None,
             tokens=int(self._tokens),
             train_seconds=seconds,
             memory_bytes=memory,

@@ -39,6 +39,8 @@ class ResumePoint(NamedTuple):
     result: TrainResult | None = None
     # The setup that took the steps so far.
     setup: Setup | None = None
+    # Of `--time`, up to the checkpoint.
+    spent_seconds: float | None = None
 
 
 def find_resume_point(
@@ -59,7 +61,9 @@ def find_resume_point(
         )
     _require_same_base(so_far, problem.source)
     emit("stage", phase="resuming", stage=f"Going on from step {so_far.steps if so_far else 0}")
-    return ResumePoint(checkpoint, finished, setup=earlier.earlier_setup if so_far else None)
+    if so_far is None:
+        return ResumePoint()
+    return ResumePoint(checkpoint, finished, setup=earlier.earlier_setup, spent_seconds=so_far.spent_seconds)
 
 
 def stamp_of(data: Prepared) -> DataStamp:
@@ -90,7 +94,13 @@ def as_it_began(request: Request, earlier: Request) -> Request:
     changes |= {name: getattr(earlier.job, name) for name in limits}
     if earlier.job.drop_long == "all" and job.max_length is None:
         changes["drop_long"] = "all"
-    return replace(request, job=job.model_copy(update=changes))
+    if job.time and earlier.job.resized:
+        changes["resized"] = earlier.job.resized
+        if earlier.job.time is None:
+            # Its steps are all taken, and its job file has those in place of the time.
+            changes |= {"time": None, "epochs": None, "max_steps": earlier.job.max_steps}
+    answers = earlier.answers if job.time and request.answers is None else request.answers
+    return replace(request, job=job.model_copy(update=changes), answers=answers)
 
 
 def _require_same_base(state: RunState | None, source: ModelSource) -> None:

@@ -8,6 +8,7 @@ from snugtune.spec.plan import Plan
 from snugtune.spec.results import TrainResult
 from snugtune.spec.saving import Saving
 from snugtune.spec.using import BaseIdentity
+from snugtune.trainer.pacing import Deadline
 
 
 class DataStamp(Spec):
@@ -37,6 +38,16 @@ class RunState(BaseModel):
     # The step whose weights are kept for having the lowest of those.
     best_step: int | None = None
     peak_bytes: int = 0
+    # After so many steps, the run aimed for so many in all. Only a run with `--time` has several.
+    resized: dict[int, int] = {}
+    # Of `--time`, by all the commands so far.
+    spent_seconds: float = 0.0
+    # In a sweep: at its latest pause, the summed loss and the count of each block of the rows set aside.
+    block_losses: list[tuple[float, float]] = []
+
+    @property
+    def is_at_end(self) -> bool:
+        return self.steps >= self.resized[max(self.resized)]
 
     @property
     def steps(self) -> int:
@@ -68,3 +79,6 @@ class Order(Spec):
     base: BaseIdentity
     # The name of a verified checkpoint.
     start_from: str | None = None
+    deadline: Deadline | None = None
+    # In a sweep: the step after which it writes a checkpoint and returns, with no model saved.
+    pause_at: int | None = None

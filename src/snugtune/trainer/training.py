@@ -20,6 +20,7 @@ from snugtune.planner.search.holding import limits_that_fit
 from snugtune.planner.stating import state_problems
 from snugtune.planner.trace.recorder import forget_operations
 from snugtune.reports.record import read_checked
+from snugtune.spec.clock import clock_running
 from snugtune.spec.errors import DoesNotFitError
 from snugtune.spec.plan import Plan
 from snugtune.spec.request import Request
@@ -35,6 +36,7 @@ from snugtune.trainer.reporter import Reporter
 from snugtune.trainer.resuming import ResumePoint, as_it_began, find_resume_point, stamp_of
 from snugtune.trainer.run import fetch_base, run
 from snugtune.trainer.signals import unwinding_on_sigterm
+from snugtune.trainer.sizing import as_it_went, sized_to_time
 from snugtune.trainer.state import Order
 
 if TYPE_CHECKING:
@@ -49,6 +51,7 @@ def carry_out(
     def train_here(leader: "Leader | None") -> TrainResult:
         folder = RunFolder(request.out, request.job.model, request.saving.resume)
         with (
+            clock_running(),
             folder.claimed(),
             Reporter(folder, on_event, request.track) as emit,
             unwinding_on_sigterm("The same command with --resume goes on from what was saved."),
@@ -100,6 +103,10 @@ def _train_in(
             (problem,) = state_problems(job, request.machine, source, data)
             trained, stamp = data.added_to(seen_before, problem.job), stamp_of(data)
             plan = _planned(problem, data, None, emit)
+        problem, plan, answers, deadline = sized_to_time(
+            problem, plan, data, request.answers, point.spent_seconds
+        )
+        request = replace(request, answers=answers)
         _announce(plan, data, emit)
         order = Order(
             job=problem.job,
@@ -109,11 +116,15 @@ def _train_in(
             data=stamp,
             base=fetch_base(problem, plan, folder.path, emit),
             start_from=point.checkpoint,
+            deadline=deadline,
         )
         open_folder = partial(_open_folder, folder, replace(request, job=problem.job), given_files, emit)
         with drafted(order, source, data, trained):
             plan, state = run(order, problem, data, open_folder, emit, leader)
         here = plan
+    if job.time:
+        went = replace(request, job=as_it_went(problem.job, state.resized))
+        _open_folder(folder, went, given_files, emit, plan)
 
     has_trained = point.finished is None
     evaluation = evaluate_after_training(

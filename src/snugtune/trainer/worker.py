@@ -131,7 +131,7 @@ class Worker:
     def _train(
         self, engine: Engine, checkpointer: Checkpointer, state: RunState, budget: Budget, signals: list[int]
     ) -> None:
-        plan, data, group = self._order.plan, self._data, self._group
+        data, group = self._data, self._group
         progress = Progress(self._emit, budget, state, group)
         checks = self._workload.checks(self._order.job)
         validation = (
@@ -139,12 +139,12 @@ class Worker:
             if data.held_out and checks
             else None
         )
-        steps = train_steps(engine, data.train, self._workload.schedule, state, progress)
+        steps = train_steps(engine, data.train, self._workload.schedule, state, progress, self._order)
         try:
             with progress.following(engine.network), group.patient_for(self._patience):
                 for _ in () if validation and validation.has_stalled else steps:
                     if validation:
-                        validation.after_step(is_last=state.steps == plan.steps)
+                        validation.after_step(is_last=state.is_at_end)
                     is_due, number = group.max(checkpointer.is_due, max(signals, default=0))
                     if is_due or number:
                         checkpointer.save()

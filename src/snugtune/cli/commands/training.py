@@ -20,6 +20,7 @@ from snugtune.cli.options import (
     with_flags,
 )
 from snugtune.cli.streams import open_console, say_at_once, stdout_kept_clean
+from snugtune.spec.clock import clock_running
 from snugtune.spec.torchrun import is_follower
 
 
@@ -40,7 +41,7 @@ def train(
     options = checked(model, options | {"data": sources_of(data, more_data), "out": out})
     if not is_follower():
         say_at_once(f"Preparing to train {model}")
-    with stdout_kept_clean(), RunDisplay(open_console(stderr=True)) as display:
+    with clock_running(), stdout_kept_clean(), RunDisplay(open_console(stderr=True)) as display:
         result = snugtune.train(model, on_event=display, **options)
     if not is_follower():
         print(result.model_dump_json()) if json else show_result(open_console(), result)

@@ -39,6 +39,10 @@ _SECONDS_BETWEEN_REPORTS = 10
 _PATIENCE_FOR_SAMPLES = 3
 
 
+def usual_answer_count(rows: int, mean_answer_tokens: float, is_named: bool) -> int:
+    return rows if is_named or mean_answer_tokens <= _SHORT_ANSWER_TOKENS else _LONG_ANSWERS
+
+
 class Evaluator:
     """Call `choose`, then `plan`, then `announce` and `run`."""
 
@@ -76,8 +80,7 @@ class Evaluator:
         """The rows to answer, spread evenly through the data."""
         every = self._held_out.questions
         if count is None:
-            wants_all = self._held_out.is_named or self._mean_answer <= _SHORT_ANSWER_TOKENS
-            count = len(every) if wants_all else _LONG_ANSWERS
+            count = usual_answer_count(len(every), self._mean_answer, self._held_out.is_named)
         count = min(count, len(every))
         self._questions = [every[number * len(every) // count] for number in range(count)]
 
