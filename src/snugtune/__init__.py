@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from snugtune.api.generation import generate
     from snugtune.api.planning import gpus, hardware, inspect_data
     from snugtune.api.plans import plan
+    from snugtune.api.sweeping import sweep
     from snugtune.api.training import train
     from snugtune.api.watching import report, watch
     from snugtune.spec.data_report import DataReport
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from snugtune.spec.readings import WatchResult
     from snugtune.spec.results import Evaluation, Event, ReportResult, TrainResult
     from snugtune.spec.setup import Setup
+    from snugtune.spec.sweep import SweepResult
     from snugtune.spec.using import Export, Generation
 
 __version__ = "0.1.0"
@@ -45,6 +47,7 @@ __all__ = [
     "ReportResult",
     "Setup",
     "SnugtuneError",
+    "SweepResult",
     "TrainResult",
     "WatchResult",
     "diagnose",
@@ -56,6 +59,7 @@ __all__ = [
     "inspect_data",
     "plan",
     "report",
+    "sweep",
     "train",
     "watch",
 ]
@@ -68,6 +72,7 @@ _HOMES = {
     "api.generation": ("generate",),
     "api.planning": ("gpus", "hardware", "inspect_data"),
     "api.plans": ("plan",),
+    "api.sweeping": ("sweep",),
     "api.training": ("train",),
     "api.watching": ("report", "watch"),
     "spec.data_report": ("DataReport",),
@@ -79,6 +84,7 @@ _HOMES = {
     "spec.readings": ("WatchResult",),
     "spec.results": ("Evaluation", "Event", "ReportResult", "TrainResult"),
     "spec.setup": ("Setup",),
+    "spec.sweep": ("SweepResult",),
     "spec.using": ("Export", "Generation"),
 }
 

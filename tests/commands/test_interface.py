@@ -33,9 +33,9 @@ def test_public_names():
             "ReportResult",
             "Setup",
         ),
-        *("SnugtuneError", "TrainResult", "WatchResult"),
+        *("SnugtuneError", "SweepResult", "TrainResult", "WatchResult"),
         *("diagnose", "evaluate", "export", "generate"),
-        *("gpus", "hardware", "inspect_data", "plan", "report", "train", "watch"),
+        *("gpus", "hardware", "inspect_data", "plan", "report", "sweep", "train", "watch"),
     ]
     assert all(callable(getattr(snugtune, name)) for name in snugtune.__all__)
 
@@ -62,7 +62,7 @@ def test_every_setting_is_a_flag_and_is_documented(command):
         command("plan", "--help")[1],
         Path(__file__).parents[2].joinpath("docs/reference.md").read_text(),
     )
-    for name in (Job.model_fields.keys() | Machine.model_fields.keys()) - {"model", "data"}:
+    for name in (Job.model_fields.keys() | Machine.model_fields.keys()) - {"model", "data", "resized"}:
         flag = name.replace("_", "-")
         assert f"--{flag} " in flags
         assert f"`--{flag}" in reference or f"`--no-{flag}" in reference

@@ -22,6 +22,8 @@ SOUND = {
     "plain": ("gpt2", {}),
     "patterns": ("llama", PATTERNS),
     "rslora": ("llama", PATTERNS | {"use_rslora": True}),
+    "dora": ("llama", PATTERNS | {"use_dora": True}),
+    "transposed dora": ("gpt2", {"use_dora": True}),
     "some layers": ("llama", {"layers_to_transform": [0, 2]}),
     "first layer": ("llama", {"layers_to_transform": 0}),
     "expression": ("llama", {"target_modules": r".*\.[01]\.mlp\.\w+_proj", "exclude_modules": ["up_proj"]}),
@@ -36,7 +38,6 @@ SOUND = {
 REFUSED = {
     "pissa": {"init_lora_weights": "pissa"},
     "olora": {"init_lora_weights": "olora"},
-    "use_dora": {"use_dora": True},
     'bias="all"': {"bias": "all"},
     "layer_replication": {"layer_replication": [(0, 2), (1, 3)]},
     "trainable_token_indices": {"trainable_token_indices": [0]},

@@ -38,6 +38,7 @@ CASES = {
     "nf4 from ram": ({"streamed_layers": 2, "quantize": "nf4"}, {}),
     "pure bf16": ({**BF16, "optimizer": "adafactor", "update_in_backward": True}, {"method": "full"}),
     "8-bit": ({"optimizer": "adamw8bit"}, {"method": "full"}),
+    "dora": ({**BF16, "checkpointed_layers": 1, "join_projections": True}, {"dora": True, "lora_plus": 4}),
     "galore": ({}, {"method": "galore"}),
     "stock nf4": ({"path": "stock", "attention": "eager", "quantize": "nf4", "checkpointed_layers": 9}, {}),
     "stock autocast": (

@@ -31,6 +31,7 @@ ENGINES = {
 }
 BF16 = {"dtype": "bf16", "storage": "bf16"}
 STOCK = {"path": "stock", "attention": "eager"}
+VARIANTS = {"plus": {"lora_plus": 8}, "dora": {"dora": True}}
 # For each: the engine, the family, the method, and more of the setup.
 CASES = {
     f"{engine}-{family}-{method}": (engine, family, method, {})
@@ -57,6 +58,10 @@ CASES |= {
     "zero2-bf16": ("zero2-offload", "t5", "full", BF16),
     "zero2-bf16-nf4": ("zero2", "llama3", "lora", {**BF16, "quantize": "nf4"}),
     "zero3-gpt2": ("zero3", "gpt2", "full", {"feed_forward_tile": 16}),
+    "fsdp-plus": ("fsdp", "llama3", "lora", {}),
+    "zero2-plus": ("zero2", "llama3", "lora", {}),
+    "zero3-plus": ("zero3", "llama3", "lora", {}),
+    "ddp-dora": ("ddp", "flan-t5", "lora", {}),
     "ddp-galore": ("ddp", "t5", "galore", {"optimizer": "adafactor"}),
 }
 
@@ -74,7 +79,7 @@ def cases(tmp_path_factory):
     return {
         name: {
             "folder": tiny_model(family),
-            "job": {"method": method},
+            "job": {"method": method, **VARIANTS.get(name.rpartition("-")[2], {})},
             "setup": common | ENGINES[engine] | more,
         }
         for name, (engine, family, method, more) in CASES.items()

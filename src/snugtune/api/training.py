@@ -10,6 +10,7 @@ from snugtune.spec.errors import InputError
 from snugtune.spec.options import Name
 from snugtune.spec.request import Request
 from snugtune.spec.results import Event, TrainResult
+from snugtune.trainer.sweeping.sweep import train_finding_lr
 from snugtune.trainer.training import carry_out
 
 
@@ -24,9 +25,15 @@ def train(
     Under torchrun every rank makes the same call, and only the first one's result has an evaluation.
     """
     with own_peak(), quiet_libraries(), rows_as_files({"data": data, **options}) as (options, given_files):
-        request = Request.of(model, options)
-        if request.machine.gpu:
-            raise InputError(
-                "--gpu names another machine, which can be planned for but not trained on.", "Leave it out."
-            )
+        if (request := request_to_train(model, options)).finds_lr:
+            return train_finding_lr(lambda more: Request.of(model, options | more), given_files, on_event)
         return carry_out(request, given_files, on_event)
+
+
+def request_to_train(model: Name, options: dict[str, Any]) -> Request:
+    request = Request.of(model, options)
+    if request.machine.gpu:
+        raise InputError(
+            "--gpu names another machine, which can be planned for but not trained on.", "Leave it out."
+        )
+    return request

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import snugtune
-from snugtune.cli.commands import doctor, planning, training, using, watching
+from snugtune.cli.commands import doctor, planning, sweeping, training, using, watching
 from snugtune.cli.restart import restart_to_train_on_cpu
 from snugtune.cli.streams import open_console
 from snugtune.spec.errors import SnugtuneError
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 
 app.command()(training.train)
+app.command()(sweeping.sweep)
 app.command()(planning.plan)
 app.command()(planning.data)
 app.command("eval")(using.evaluate)

@@ -36,6 +36,9 @@ DATA = [
         "held_out", float, "The share of each source to hold out, or a count. Default: 0.05, up to 256.", "N"
     ),
     Flag(
+        "set_aside", int, "Training rows that a sweep keeps to choose on. Default: by the run's length.", "N"
+    ),
+    Flag(
         "split",
         str,
         "Hold rows out by their own text, or by a shuffle of all. Default: hash.",
@@ -69,9 +72,14 @@ LEARNING = [
     Flag(
         "targets", str, "Linear layers to adapt, `experts` or `router`. Default: all but the router.", "A,B"
     ),
+    Flag("rslora", bool, "Divide alpha by the root of the rank. Its default is then 8."),
+    Flag("dora", bool, "Also train the length of each row of an adapted weight."),
+    Flag("lora_plus", float, "Train LoRA's second matrix at this multiple of the learning rate.", "RATIO"),
     Flag("adapter", str, "Go on training this run's adapter. A run as MODEL does the same.", "RUN"),
     Flag("freeze_embeddings", bool, "With full and galore, leave the embedding and the head as they are."),
-    Flag("lr", float, "Peak learning rate. Default: by the kind of model and the method."),
+    Flag(
+        "lr", str, "Peak learning rate, or auto to try several. Default: by the model and the method.", "RATE"
+    ),
     Flag("epochs", float, "Default: 1, or 3 with under 1,000 examples."),
     Flag("max_steps", int, "Optimizer steps, in place of --epochs."),
     Flag("time", str, "Train for as long as lets the whole command end in this time.", "45min"),

@@ -19,7 +19,7 @@ def restart_to_train_on_cpu() -> None:
     """Returns only where there is nothing to gain, or where another program has called ours."""
     tunables = os.environ.get("GLIBC_TUNABLES", "")
     is_settled = _CACHE_TUNABLE in tunables or _MARK in os.environ
-    if sys.argv[1:2] != ["train"] or is_settled or platform.libc_ver()[0] != "glibc":
+    if sys.argv[1:2] not in (["train"], ["sweep"]) or is_settled or platform.libc_ver()[0] != "glibc":
         return
     if _is_the_program() and not _has_card():
         wanted = {"GLIBC_TUNABLES": f"{tunables}:{_CACHE_TUNABLE}=0".lstrip(":"), _MARK: "1"}

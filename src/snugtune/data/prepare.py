@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from snugtune.data.tokens.encoder import Encoder
 from snugtune.data.tokens.fitting import Fitted, fit
 from snugtune.data.tokens.limits import check_limits, choose_limits
 from snugtune.data.tokens.repair import added_ids
+from snugtune.data.tokens.split import rows_to_set_aside
 from snugtune.data.tokens.store import Kind, Store
 from snugtune.data.tokens.template_traits import TemplateRefusal
 from snugtune.data.tokens.templates import set_template_arguments, shorten_generation_prompt
@@ -64,6 +65,15 @@ class Prepared:
     by_source: dict[str, Ints] = field(default_factory=dict)
     # Settings that the job left open, as a job file must give them to get these tokens again.
     settled: dict[str, Any] = field(default_factory=dict)
+    # What a sweep chooses on. They come from the same store as `train`.
+    set_aside: Corpus | None = None
+
+    def setting_aside(self, job: Job) -> Prepared:
+        if job.set_aside is None or self.set_aside is not None:
+            return self
+        rows = rows_to_set_aside(self.train.rows, self.tables[0], job)
+        rest = self.train.rows[~np.isin(self.train.rows, rows)]
+        return replace(self, train=self.train.of_rows(rest), set_aside=self.train.of_rows(rows))
 
     @property
     def held_out_rows(self) -> Rows | None:
@@ -173,7 +183,7 @@ def prepare(job: Job, model: ModelFacts, *, show: int = 0) -> Prepared:
         tables=tuple(store.table for store in mixed.stores),
         by_source=mixed.by_source,
         settled=settled,
-    )
+    ).setting_aside(job)
 
 
 def end_of_answer(encoder: Encoder, model: ModelFacts) -> int:

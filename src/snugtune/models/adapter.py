@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from snugtune.models.adapter_config import CONFIG_FILE, AdapterConfig, damaged, unsupported
 from snugtune.models.experts import STACK_NAMES
-from snugtune.models.network import Network
+from snugtune.models.network import MAGNITUDE_KEY, Network
 from snugtune.models.source import ModelSource
 from snugtune.models.targets import (
     AdaptedParameter,
@@ -72,7 +72,7 @@ class SavedAdapter:
         for key, entry in self._tensors.items():
             if name := present(key):
                 named[name] = entry
-            elif ".lora_A." not in key and self.checkpoint.read(entry).any():
+            elif not (".lora_A." in key or key.endswith(MAGNITUDE_KEY)) and self.checkpoint.read(entry).any():
                 raise unsupported(self.folder, f"trained weights outside the text model ({key})")
         return replace(self, named=named)
 
@@ -156,8 +156,17 @@ class SavedAdapter:
             "rank": self.rank,
             "expert_rank": self.expert_rank,
             "alpha": self.alpha,
+            "rslora": False,
+            "dora": self.config.use_dora,
             "targets": self.targets,
         }
+
+    def settings_for(self, job: Job) -> dict[str, Any]:
+        """The same scale in rsLoRA's terms, where both the adapter and the job use those."""
+        if not (job.rslora and self.config.use_rslora):
+            return self.settings
+        alpha = self.config.lora_alpha * math.sqrt(self.rank / self.config.r)
+        return self.settings | {"rslora": True, "alpha": alpha}
 
     def layers(self, model: Any) -> list[str]:
         """The layers of this skeleton that it adapts. The file must hold their tensors whole, and no others."""
@@ -187,6 +196,7 @@ class SavedAdapter:
             shape, rank = linears[name].weight.shape, self.config.rank(name)
             outputs, inputs = shape if hasattr(linears[name], "in_features") else shape[::-1]
             expected |= {f"{name}.lora_A.weight": (rank, inputs), f"{name}.lora_B.weight": (outputs, rank)}
+            expected |= {f"{name}.{MAGNITUDE_KEY}": (outputs,)} if self.config.use_dora else {}
         for name, (key, experts, (outputs, inputs)) in (parameters := self.parameters(model)).items():
             rank = self.config.rank(name) * (experts or 1)
             expected |= {f"{key}.lora_A.weight": (rank, inputs), f"{key}.lora_B.weight": (outputs, rank)}
@@ -258,6 +268,10 @@ class SavedAdapter:
             up_ORE, (0, 0, 0, spare)
         ).flatten(1)
 
+    def magnitude(self, layer: str) -> Tensor:
+        """DoRA's, for each output."""
+        return self._finite(self.checkpoint.read(self.entry(f"{layer}.{MAGNITUDE_KEY}"))).float()
+
     def entry(self, name: str) -> Any:
         return self._tensors.get(name)
 
@@ -282,6 +296,10 @@ class SavedAdapter:
         for name, tensors in network.adapters().items():
             for target, saved in zip(tensors, adapter.pair(name), strict=True):
                 target.copy_(saved)
+            if self.config.use_dora:
+                layer = network.model.get_submodule(name)
+                layer.adapter.magnitude_O.copy_(adapter.magnitude(name))
+                layer.adapter.factor_O.copy_(layer.dora_factor())
         if (trained := network.new_rows) is not None:
             storage = TORCH_DTYPES[network.runtime.setup.storage]
             for change_D, token in zip(trained.change_ND, trained.ids_N.tolist(), strict=True):

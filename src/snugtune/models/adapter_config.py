@@ -39,6 +39,7 @@ class AdapterConfig(BaseModel):
     r: Rank
     lora_alpha: Alpha
     use_rslora: bool = False
+    use_dora: bool = False
     rank_pattern: dict[str, Rank] = {}
     alpha_pattern: dict[str, Alpha] = {}
     # A single string is a regular expression.

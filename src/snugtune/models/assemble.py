@@ -132,6 +132,9 @@ def _stock_network(
     import peft
 
     job, setup, device = runtime.job, runtime.setup, runtime.device
+    if job.dora:
+        fix = "Train without --dora. To use a DoRA adapter, run `snugtune export`, and give the merged model."
+        raise InputError("DoRA needs the fast or the padded path, and this job is on the stock path.", fix)
     model = _skeleton(source, device, loader)
     movable = movable_layers(model, traits_by_kind(source), is_stock=True) if setup.quantize != "none" else []
     originals = {name: model.get_submodule(name) for names in movable for name in names}

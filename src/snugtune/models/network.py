@@ -17,6 +17,8 @@ from snugtune.ops.device import Device
 from snugtune.ops.linear import Adapter
 from snugtune.ops.loss import Head, NewRows
 
+MAGNITUDE_KEY = "lora_magnitude_vector"
+
 
 class Backbone(nn.Module):
     """From a batch to the hidden states of the positions that predict its trained tokens."""
@@ -109,6 +111,14 @@ class Network(nn.Module):
             if isinstance(module, Adapter)
         }
 
+    def magnitudes(self) -> dict[str, Tensor]:
+        """DoRA's, by their name in PEFT's file."""
+        return {
+            f"{name.removesuffix('.adapter')}.{MAGNITUDE_KEY}": module.magnitude_O
+            for name, module in self.model.named_modules()
+            if isinstance(module, Adapter) and module.magnitude_O is not None
+        }
+
     def trained_parameters(self) -> dict[str, Tensor]:
         """By names that are the same on every path and under every engine."""
         if self.runtime.job.method == "lora":
@@ -117,7 +127,7 @@ class Network(nn.Module):
                 f"{name}.lora_{side}": each
                 for name, pair in pairs
                 for side, each in zip("AB", pair, strict=True)
-            }
+            } | self.magnitudes()
         else:
             named = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
         return named | ({"new_rows": self.new_rows.change_ND} if self.new_rows else {})

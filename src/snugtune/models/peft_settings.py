@@ -38,6 +38,7 @@ def lora_settings(model: Any, job: Job) -> dict[str, Any]:
             for name, module in model.named_modules()
         ),
     }
+    settings |= {f"use_{name}": True for name in ("rslora", "dora") if getattr(job, name)}
     if not parameters:
         return settings
     stacks = [re.escape(each) for each in endings(name for name, each in parameters.items() if each.experts)]
@@ -46,7 +47,9 @@ def lora_settings(model: Any, job: Job) -> dict[str, Any]:
         # PEFT refuses any beside those.
         "lora_dropout": 0.0,
         "rank_pattern": dict.fromkeys(stacks, job.expert_rank),
-        "alpha_pattern": dict.fromkeys(stacks, job.alpha / job.rank * (job.expert_rank or 0)),
+        "alpha_pattern": dict.fromkeys(
+            stacks, job.lora_scale * (job.expert_rank or 0) ** (0.5 if job.rslora else 1)
+        ),
     }
 
 

@@ -10,6 +10,9 @@ from snugtune.ops.joining import as_one
 from snugtune.ops.matmul import Matmul
 from snugtune.ops.product import project
 
+# Of a row under DoRA, so that one of zeros stays zeros.
+LEAST_LENGTH = 1e-30
+
 
 class Linear(nn.Module):
     """Takes the place of `nn.Linear`, or of GPT-2's `Conv1D`, whose weight is `transposed`."""
@@ -60,6 +63,8 @@ class Linear(nn.Module):
         adapter = self.adapter
         if adapter is None:
             y_TO = project(self, x_TI, self.bias, is_unread=self._is_unread)
+        elif adapter.magnitude_O is not None:
+            y_TO = self._with_magnitude(x_TI, adapter, adapter.magnitude_O)
         else:
             mask_TI = adapter.dropout.mask(x_TI.shape, part)
             down_RI, up_OR = as_one([(adapter.down_RI, adapter.up_OR)], x_TI.dtype)
@@ -70,13 +75,45 @@ class Linear(nn.Module):
         y = y_TO.contiguous().view(*x.shape[:-1], self.out_features)
         return y if self.matmul.rescaled else y.to(x.dtype)
 
+    def dora_factor(self) -> Tensor:
+        """For each output, its trained magnitude over the length of its adapted row, which gets no gradient."""
+        adapter = self.adapter
+        assert adapter is not None and adapter.magnitude_O is not None
+        with torch.no_grad():
+            pair = adapter.up_OR.float(), adapter.down_RI.float()
+            adapted_OI = torch.addmm(self.weight_OI().float(), *pair, alpha=adapter.scale)
+            length_O = torch.linalg.vector_norm(adapted_OI, dim=1).clamp_min_(LEAST_LENGTH)
+        return adapter.magnitude_O / length_O
+
+    def _with_magnitude(self, x_TI: Tensor, adapter: "Adapter", magnitude_O: Tensor) -> Tensor:
+        """A replay computes the product too, since the magnitude's gradient needs it."""
+        down_RI, up_OR = as_one([(adapter.down_RI, adapter.up_OR)], x_TI.dtype)
+        y_TO = project(self, x_TI, None, down_RI, up_OR, adapter.scale)
+        factor_O = self.dora_factor() if magnitude_O.requires_grad else adapter.factor_O
+        assert factor_O is not None
+        # A scale of zero switches the whole adapter off.
+        wide_TO = y_TO * (factor_O if adapter.scale else factor_O * 0 + 1)
+        return (wide_TO if self.bias is None else wide_TO.add_(self.bias)).to(y_TO.dtype)
+
 
 class Adapter(nn.Module):
-    """LoRA's two matrices: PEFT's `lora_A` is `down_RI` and its `lora_B` is `up_OR`."""
+    """LoRA's two matrices: PEFT's `lora_A` is `down_RI` and its `lora_B` is `up_OR`. DoRA adds `magnitude_O`."""
 
-    def __init__(self, down_RI: Tensor, up_OR: Tensor, scale: float, dropout: Dropout) -> None:
+    def __init__(
+        self,
+        down_RI: Tensor,
+        up_OR: Tensor,
+        scale: float,
+        dropout: Dropout,
+        magnitude_O: Tensor | None = None,
+    ) -> None:
         super().__init__()
         self.down_RI = nn.Parameter(down_RI)
         self.up_OR = nn.Parameter(up_OR)
         self.scale = scale
         self.dropout = dropout
+        self.magnitude_O = None if magnitude_O is None else nn.Parameter(magnitude_O)
+        # `Linear.dora_factor` of an adapter that is not being trained, which generation would repeat for each token.
+        self.factor_O = (
+            None if magnitude_O is None else nn.Buffer(torch.ones_like(magnitude_O), persistent=False)
+        )

@@ -69,7 +69,7 @@ def _are_alike(layers: Sequence[Linear]) -> bool:
     return (
         len(adapters) in (0, len(layers))
         and len({each.bias is None for each in layers}) == 1
-        and not any(each.dropout.rate for each in adapters)
+        and not any(each.dropout.rate or each.magnitude_O is not None for each in adapters)
         and sum(len(each.down_RI) for each in adapters) <= _MOST_JOINED_RANK
     )
 

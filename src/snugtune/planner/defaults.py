@@ -11,10 +11,17 @@ from snugtune.spec.job import Job
 _LEARNING_RATES = {"lora": (2e-3, 2e-4), "full": (3e-4, 2e-5), "galore": (2e-3, 1e-4)}
 _RANKS = {"lora": 16, "galore": 128}
 _FEW_EXAMPLES = 1000
+# It gives the default rank the scale that it has without rsLoRA.
+_RSLORA_ALPHA = 8.0
+# What `--lr auto` tries, as multiples of the default.
+_RATE_MULTIPLES = (0.4, 1, 2.5, 6.25)
 _APPLY_TO = {
     "rank": ("lora", "galore"),
     "targets": ("lora", "galore"),
     "alpha": ("lora",),
+    "rslora": ("lora",),
+    "dora": ("lora",),
+    "lora_plus": ("lora",),
     "expert_rank": ("lora",),
     "adapter": ("lora",),
     "lora_dropout": ("lora",),
@@ -32,16 +39,24 @@ def with_model_defaults(job: Job, source: ModelSource) -> Job:
             )
     if job.eval_data and not job.eval:
         raise InputError("--eval-data and --no-eval contradict each other.", "Leave one out.")
+    if job.dora and job.lora_dropout:
+        raise InputError("--dora cannot be combined with --lora-dropout.", "Leave one out.")
+    alpha = _RSLORA_ALPHA if job.rslora else 2.0 * (job.rank or _RANKS["lora"])
     defaults: dict[str, Any] = {
         "lr": _LEARNING_RATES[job.method][0 if source.is_seq2seq else 1],
         "batch_size": 16 if source.is_seq2seq else 8,
         "rank": _RANKS.get(job.method),
-        "alpha": 2.0 * (job.rank or _RANKS["lora"]) if job.method == "lora" else None,
+        "alpha": alpha if job.method == "lora" else None,
     }
     changes = {name: value for name, value in defaults.items() if getattr(job, name) is None}
     if job.method != "full":
         skeleton = source.outline
         targets = changes["targets"] = resolve_targets(skeleton, job.targets, job.method == "lora")
+        if job.dora and adapted_parameters(skeleton, targets):
+            raise InputError(
+                "--dora is for linear layers, and PEFT could not load it on experts or a router.",
+                "Leave it out, or name only linear layers, such as: --targets q_proj,k_proj,v_proj,o_proj",
+            )
         if source.experts and any(each.experts for each in adapted_parameters(skeleton, targets).values()):
             # A token passes through so many adapters, which together have the rank of one.
             changes["expert_rank"] = job.expert_rank or max(
@@ -50,6 +65,12 @@ def with_model_defaults(job: Job, source: ModelSource) -> Job:
         elif job.expert_rank:
             raise InputError("--expert-rank has no meaning, since no experts are adapted.", "Leave it out.")
     return job.model_copy(update=changes)
+
+
+def rates_to_try(job: Job) -> list[float]:
+    """`job` has its default rate. Under LoRA+, the two matrices' rates lie on either side of it."""
+    assert job.lr is not None
+    return [float(f"{job.lr * each / (job.lora_plus or 1) ** 0.5:.3g}") for each in _RATE_MULTIPLES]
 
 
 def with_data_defaults(job: Job, examples: int, max_length: int, max_target_length: int | None) -> Job:

@@ -13,6 +13,7 @@ from snugtune.reports.charts import charts
 from snugtune.reports.paths import ShortPaths
 from snugtune.reports.record import Run, differences
 from snugtune.spec.errors import InputError
+from snugtune.spec.sweep import SweepResult, settings_text
 from snugtune.spec.text import setting_text, with_escapes_visible
 from snugtune.spec.units import format_size
 
@@ -20,7 +21,7 @@ FORMAT_VERSION = 1
 _MARK = b'<meta name="generator" content="snugtune'
 
 
-def write_page(runs: list[Run], path: Path) -> None:
+def write_page(runs: list[Run], path: Path, sweep: SweepResult | None = None) -> None:
     """Replaces an earlier report, and no other file."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     paths = ShortPaths(runs)
@@ -29,7 +30,7 @@ def write_page(runs: list[Run], path: Path) -> None:
         if not _may_replace(path):
             raise InputError(f"{path} exists, and is not a report of snugtune's.", "Give another --out.")
         page = _template().render(
-            runs=runs, charts=charts(runs), differences=differences(runs), short=paths.in_text
+            runs=runs, charts=charts(runs), differences=differences(runs), short=paths.in_text, sweep=sweep
         )
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.write_text(page, encoding="utf-8")
@@ -63,6 +64,7 @@ def _template() -> jinja2.Template:
         "last_part": lambda path: PurePath(path).name,
         "size": format_size,
         "setting": setting_text,
+        "settings": settings_text,
     }
     environment.globals |= {
         "format_version": FORMAT_VERSION,

@@ -5,20 +5,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-_BEGAN = ContextVar[float | None]("began", default=None)
+# When it began, and the seconds that earlier commands spent on the same work.
+_CLOCK = ContextVar[tuple[float, float] | None]("clock", default=None)
 
 
 @contextmanager
-def clock_running(anew: bool = False) -> Iterator[None]:
+def clock_running(earlier_seconds: float = 0.0) -> Iterator[None]:
     """A clock that is running already goes on, so the command line can count the imports too."""
-    began = _BEGAN.get()
-    token = _BEGAN.set(time.monotonic() if anew or began is None else began)
+    began, earlier = _CLOCK.get() or (time.monotonic(), 0.0)
+    token = _CLOCK.set((began, max(earlier, earlier_seconds)))
     try:
         yield
     finally:
-        _BEGAN.reset(token)
+        _CLOCK.reset(token)
 
 
-def elapsed_seconds() -> float:
-    began = _BEGAN.get()
-    return 0.0 if began is None else time.monotonic() - began
+def elapsed_seconds(earlier_seconds: float = 0.0) -> float:
+    """A sweep and its winner each know of earlier commands, and the one that saved last knows of more."""
+    began, earlier = _CLOCK.get() or (time.monotonic(), 0.0)
+    return time.monotonic() - began + max(earlier, earlier_seconds)

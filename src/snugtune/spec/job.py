@@ -56,6 +56,8 @@ class Job(Spec):
     eval_data: str | None = None
     # A share of each source, or from 1 a count.
     held_out: Annotated[float, Field(le=10**9)] | None = None
+    # Training rows that are kept for a sweep to choose on, apart from those that are held out for the verdict.
+    set_aside: Count | None = None
     split: Literal["hash", "shuffle"] = "hash"
 
     # What is trained
@@ -63,6 +65,10 @@ class Job(Spec):
     rank: Annotated[int, Field(ge=1, le=4096)] | None = None
     expert_rank: Annotated[int, Field(ge=1, le=4096)] | None = None
     alpha: Annotated[float, Field(gt=0)] | None = None
+    rslora: bool = False
+    dora: bool = False
+    # The learning rate of LoRA's B, and of DoRA's magnitudes, as a multiple of `lr`.
+    lora_plus: Annotated[float, Field(ge=1, le=1024)] | None = None
     targets: tuple[str, ...] | None = None
     # An earlier run's adapter to start from, in place of a fresh one.
     adapter: Annotated[str, Field(min_length=1)] | None = None
@@ -75,7 +81,7 @@ class Job(Spec):
     max_steps: Count | None = None
     # Seconds for the whole command. `epochs` and `max_steps` are then only limits.
     time: Annotated[float, Field(gt=0, le=10**8)] | None = None
-    # Written by a run with `time`: after so many steps, it aimed for so many in all.
+    # No flag, but written by a run with `time`: after so many steps, it aimed for so many in all.
     resized: dict[Annotated[int, Field(ge=0)], Count] | None = None
     batch_size: Count | None = None
     schedule: Literal["linear", "cosine", "constant"] = "linear"
@@ -100,6 +106,11 @@ class Job(Spec):
     @property
     def sources(self) -> tuple[str, ...]:
         return (self.data,) if isinstance(self.data, str) else self.data or ()
+
+    @property
+    def lora_scale(self) -> float:
+        assert self.alpha and self.rank
+        return self.alpha / (self.rank**0.5 if self.rslora else self.rank)
 
     @property
     def sizings(self) -> dict[int, int]:

@@ -25,7 +25,11 @@ _SUPERSEDES = {
     "time": ("epochs", "max_steps", "resized"),
     "rank": ("expert_rank",),
     "targets": ("expert_rank",),
-    "method": ("rank", "expert_rank", "alpha", "targets", "lora_dropout", "freeze_embeddings", "adapter"),
+    "method": (
+        *("rank", "expert_rank", "alpha", "targets", "lora_dropout", "freeze_embeddings", "adapter"),
+        *("rslora", "dora", "lora_plus"),
+    ),
+    "rslora": ("alpha",),
     "data": ("weights", "encoding"),
     "eval_data": ("eval", "held_out"),
     "held_out": ("eval", "eval_data"),
@@ -44,6 +48,8 @@ class Request:
     saving: Saving = field(default_factory=Saving)
     track: tuple[str, ...] = ()
     answers: int | None = None
+    # `--lr auto`, under which the job has no rate of its own.
+    finds_lr: bool = field(default=False, kw_only=True)
     # As it was given, and not yet loaded. It is never written to a job file, nor read from one.
     metric: Any = None
 
@@ -74,6 +80,9 @@ class Request:
         if isinstance(saved.get("set"), dict) and isinstance(given.get("set"), dict):
             settings["set"] = saved["set"] | given["set"]
 
+        if finds_lr := str(settings.get("lr")).strip().lower() == "auto":
+            del settings["lr"]
+
         def place(key: str) -> str:
             return f"{key} in {model}" if is_file and key not in given else f"--{key.replace('_', '-')}"
 
@@ -100,7 +109,7 @@ class Request:
                 f"--metric scores answers, and with {'--answers 0' if job.eval else '--no-eval'} there are none.",
                 "Leave one out.",
             )
-        return cls(job, machine, out, setup, saving, track, answers, metric)
+        return cls(job, machine, out, setup, saving, track, answers, metric, finds_lr=finds_lr)
 
     def text(self, setup: Setup) -> str:
         """The job file of a run with this setup."""

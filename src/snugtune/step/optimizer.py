@@ -27,6 +27,7 @@ class Optimizer:
         self._weight_decay = job.weight_decay
         self._rule = rule_named(setup.optimizer, network.runtime.device)
         self._moment_dtype = TORCH_DTYPES[setup.adapter_storage]
+        self._quicker, self._lora_plus = _quicker_under_lora_plus(network, parameters), job.lora_plus or 1.0
         self._projected: dict[Tensor, Rule] = {}
         if job.method == "galore":
             assert job.rank and job.targets
@@ -41,18 +42,20 @@ class Optimizer:
     @torch.no_grad()
     def update(self, parameters: list[nn.Parameter], lr: float) -> None:
         """Uses these parameters' gradients, and frees them."""
-        together: dict[float, list[Any]] = {}
+        together: dict[tuple[float, float], list[Any]] = {}
         with labelled("optimizer"):
             for parameter in parameters:
                 fusable = isinstance(self._rule, AdamW) and parameter not in self._projected
                 if fusable and parameter.dtype == torch.float32:
-                    together.setdefault(self._decay(parameter), []).append(parameter)
+                    together.setdefault((self._decay(parameter), self._ratio(parameter)), []).append(
+                        parameter
+                    )
                 else:
-                    self._update_alone(parameter, lr)
+                    self._update_alone(parameter, lr * self._ratio(parameter))
                     parameter.grad = None
-            for decay, group in together.items():
+            for (decay, ratio), group in together.items():
                 states = [self.states.setdefault(parameter, {}) for parameter in group]
-                self._rule.update(group, [parameter.grad for parameter in group], states, lr, decay)
+                self._rule.update(group, [parameter.grad for parameter in group], states, lr * ratio, decay)
                 for parameter in group:
                     parameter.grad = None
 
@@ -65,9 +68,22 @@ class Optimizer:
             elif isinstance(item, Tensor):
                 yield item
 
+    def torch_groups(self) -> list[dict[str, Any]]:
+        """In the form that torch's optimizers take, for `set_rate`."""
+        groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+        for parameter in self.parameters:
+            groups.setdefault((self._decay(parameter), self._ratio(parameter)), []).append(parameter)
+        return [
+            {"params": members, "weight_decay": decay, "lr_ratio": ratio}
+            for (decay, ratio), members in groups.items()
+        ]
+
     def _decay(self, parameter: Tensor) -> float:
-        """Norms and biases do not decay."""
-        return self._weight_decay if parameter.dim() > 1 else 0.0
+        """Norms and biases do not decay. ZeRO-3 leaves a parameter empty, and keeps its shape beside it."""
+        return self._weight_decay if len(getattr(parameter, "ds_shape", parameter.shape)) > 1 else 0.0
+
+    def _ratio(self, parameter: Tensor) -> float:
+        return self._lora_plus if id(parameter) in self._quicker else 1.0
 
     def _update_alone(self, parameter: nn.Parameter, lr: float) -> None:
         assert parameter.grad is not None
@@ -99,25 +115,31 @@ class TorchAdamW(Optimizer):
 
     def __init__(self, network: Network, parameters: list[nn.Parameter]) -> None:
         super().__init__(network, parameters)
-        groups = decay_groups(parameters, [self._decay(each) for each in parameters])
         kernel = {"fused": True} if network.runtime.setup.fused_optimizer else {"foreach": True}
-        self._optimizer = torch.optim.AdamW(groups, betas=BETAS, eps=EPSILON, **kernel)
+        self._optimizer = torch.optim.AdamW(self.torch_groups(), betas=BETAS, eps=EPSILON, **kernel)
         self.states = self._optimizer.state
 
     def update(self, parameters: list[nn.Parameter], lr: float) -> None:
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
+        set_rate(self._optimizer, lr)
         with labelled("optimizer"):
             self._optimizer.step()
         self._optimizer.zero_grad()
 
 
-def decay_groups(parameters: list[nn.Parameter], decays: list[float]) -> list[dict[str, Any]]:
-    """In the form that torch's optimizers take."""
-    groups: dict[float, list[nn.Parameter]] = {}
-    for parameter, decay in zip(parameters, decays, strict=True):
-        groups.setdefault(decay, []).append(parameter)
-    return [{"params": members, "weight_decay": decay} for decay, members in groups.items()]
+def set_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr * group["lr_ratio"]
+
+
+def _quicker_under_lora_plus(network: Network, parameters: list[nn.Parameter]) -> set[int]:
+    """By id: LoRA's B and DoRA's magnitudes, as in PEFT. `parameters` may be shards, in the network's order."""
+    if not network.runtime.job.lora_plus:
+        return set()
+    own = {
+        id(each) for each in (*(up for _, up in network.adapters().values()), *network.magnitudes().values())
+    }
+    trained = (each for each in network.parameters() if each.requires_grad)
+    return {id(given) for given, each in zip(parameters, trained, strict=True) if id(each) in own}
 
 
 def round_stochastically(value: Tensor) -> Tensor:

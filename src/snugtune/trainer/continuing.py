@@ -44,15 +44,15 @@ def from_earlier_run(job: Job, checks_base: bool = False) -> Job:
                 f"{job.adapter} holds a whole model, not an adapter.", "Give it as MODEL instead."
             )
         return job.model_copy(update={**changes, "model": saved.name})
-    for name, value in saved.adapter.settings.items():
+    for name, value in (settings := saved.adapter.settings_for(job)).items():
         asked = getattr(job, name)
-        if asked is not None and (set(asked) != set(value) if name == "targets" else asked != value):
+        if asked and (set(asked) != set(value) if name == "targets" else asked != value):
             raise InputError(
                 f"--{name.replace('_', '-')} differs from that of the adapter in {saved.name}, which has {value}.",
                 "Leave it out, or run `snugtune export` and train the exported model.",
             )
     changes |= {
-        **saved.adapter.settings,
+        **settings,
         "model": saved.source.name,
         "revision": saved.source.commit,
         "adapter": saved.name,

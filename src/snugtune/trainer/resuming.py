@@ -90,8 +90,8 @@ def as_it_began(request: Request, earlier: Request) -> Request:
         changes["split"] = earlier.job.split
     if job.template_date is None:
         changes["template_date"] = earlier.job.template_date
-    limits = [name for name in ("max_length", "max_target_length", "targets") if getattr(job, name) is None]
-    changes |= {name: getattr(earlier.job, name) for name in limits}
+    settled = ("max_length", "max_target_length", "targets", "set_aside")
+    changes |= {name: getattr(earlier.job, name) for name in settled if getattr(job, name) is None}
     if earlier.job.drop_long == "all" and job.max_length is None:
         changes["drop_long"] = "all"
     if job.time and earlier.job.resized:

@@ -55,7 +55,7 @@ def sized_to_time(
     if job.time is None or not plan.fits:
         return Sized(problem, plan, answers)
     answers, ending = _ending(problem, plan, data, answers)
-    left = job.time - (spent_seconds or 0) - elapsed_seconds()
+    left = job.time - elapsed_seconds(spent_seconds or 0)
     most = MOST_STEPS
     if job.epochs or job.max_steps:
         most = Schedule.of(job.model_copy(update={"time": None}), problem.workload.schedule.examples).steps
@@ -65,7 +65,7 @@ def sized_to_time(
         plan = _explained(plan, problem, ending, most, is_late=training < _step_seconds(plan))
     deadline = Deadline(
         seconds=job.time,
-        ends_at=time.monotonic() + job.time - (spent_seconds or 0) - elapsed_seconds(),
+        ends_at=time.monotonic() + job.time - elapsed_seconds(spent_seconds or 0),
         step_seconds=_step_seconds(plan),
         ending_seconds=ending,
         most_steps=most,

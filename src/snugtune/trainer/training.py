@@ -24,7 +24,7 @@ from snugtune.spec.clock import clock_running
 from snugtune.spec.errors import DoesNotFitError
 from snugtune.spec.plan import Plan
 from snugtune.spec.request import Request
-from snugtune.spec.results import Event, TrainResult
+from snugtune.spec.results import Emit, Event, TrainResult
 from snugtune.spec.setup import Setup
 from snugtune.spec.torchrun import torchrun_place
 from snugtune.step.engines.zero_config import zero_config
@@ -97,12 +97,12 @@ def _train_in(
         as_trained = problem.job.model_copy(update={"revision": earlier.job.revision})
         _open_folder(folder, replace(request, job=as_trained), given_files, emit, plan)
     else:
-        plan = _planned(problem, data, point.setup if point.checkpoint else request.earlier_setup, emit)
+        plan = planned(problem, data, point.setup if point.checkpoint else request.earlier_setup, emit)
         if limits := limits_that_fit(job, problem, plan):
             data = prepare(job := job.model_copy(update=data.settled | limits), source.facts)
             (problem,) = state_problems(job, request.machine, source, data)
             trained, stamp = data.added_to(seen_before, problem.job), stamp_of(data)
-            plan = _planned(problem, data, None, emit)
+            plan = planned(problem, data, None, emit)
         problem, plan, answers, deadline = sized_to_time(
             problem, plan, data, request.answers, point.spent_seconds
         )
@@ -161,7 +161,7 @@ def _open_folder(
     emit.begin()
 
 
-def _planned(problem: Problem, data: Prepared, earlier_setup: Setup | None, emit: Reporter) -> Plan:
+def planned(problem: Problem, data: Prepared, earlier_setup: Setup | None, emit: Emit) -> Plan:
     emit("stage", phase="planning", stage=f"Planning for {len(data.train):,} examples: {data.report.shape}")
     try:
         plan = make_plan(problem, earlier_setup)

@@ -34,6 +34,8 @@ from snugtune.trainer.loop import UnsoundStepError, train_steps
 from snugtune.trainer.progress import Progress
 from snugtune.trainer.signals import stop_requests
 from snugtune.trainer.state import Order, RunState
+from snugtune.trainer.sweeping.keeping import kept_or_loaded
+from snugtune.trainer.sweeping.pausing import paused
 from snugtune.trainer.validation import Validation
 
 # Processes that pass no layer for this long, or for ten planned steps, are taken to hang.
@@ -58,11 +60,11 @@ class Worker:
         state.base, state.format_version = order.base, RunState.model_fields["format_version"].default
         gpus = [device.torch.index] if device.torch.type == "cuda" else []
         with budget.kept(), torch.random.fork_rng(gpus):
-            engine = self._load(device)
+            engine = kept_or_loaded(order, self._group, partial(self._load, device))
             budget.give_back()
             if (sample := self._workload.sample(order.plan.setup)).frames:
                 self._capture(engine, sample.frames)
-            if sample.is_worth_rehearsing and not engine.framed:
+            if sample.is_worth_rehearsing and not (engine.framed or order.pause_at):
                 self._emit(
                     "stage",
                     phase="rehearsing",
@@ -80,6 +82,8 @@ class Worker:
                 checkpointer = Checkpointer(engine, order, state, self._emit)
                 self._train(engine, checkpointer, state, budget, signals)
                 self._tell_of_kernels()
+                if order.pause_at:
+                    return paused(engine, self._data, state, checkpointer, signals)
                 self._emit("stage", phase="saving", stage="Saving")
                 engine.optimizer.states.clear()
                 if engine.framed:
@@ -168,7 +172,7 @@ class Worker:
                 budget.free_reserve()
                 self._rescue(engine, checkpointer)
             raise
-        if validation:
+        if validation and not self._order.pause_at:
             validation.finish()
 
     def _rescue(self, engine: Engine, checkpointer: Checkpointer) -> None:

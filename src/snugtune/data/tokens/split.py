@@ -46,6 +46,21 @@ def held_out_rows(table: NDArray[Any], job: Job, subject: str, findings: list[Fi
     return rows
 
 
+def rows_to_set_aside(trained: NDArray[np.int64], table: NDArray[Any], job: Job) -> NDArray[np.int64]:
+    """Of the rows that would be trained on, by the same rules as those that are held out, and by other lots."""
+    distinct, rows = np.unique(trained), np.zeros(0, np.int64)
+    if (job.set_aside or 0) < len(distinct):
+        alike = job.model_copy(update={"held_out": job.set_aside, "seed": job.seed + 1, "split": "hash"})
+        rows = distinct[held_out_rows(table[distinct], alike, "the data", [])]
+    if not len(rows):
+        raise InputError(
+            f"The {len(distinct):,} training examples are too few or too much alike to set {job.set_aside:,} "
+            "of them aside, which a sweep needs to choose on.",
+            "Give a lower --set-aside, or more data.",
+        )
+    return rows
+
+
 def _by_hash(table: NDArray[Any], seed: int, share: float, most: int) -> NDArray[np.int64]:
     """Each family of rows has a lot that follows from its own text, so other rows do not move it."""
     # Rows that open with the same question are usually branches of one conversation. Where most rows do

@@ -51,6 +51,7 @@ def model_card(saved: Saved, export: Export) -> str:
         "base model": base,
         "data": ", ".join(Path(each).name for each in job.sources),
     } | job.model_dump(include=set(_SETTINGS), exclude_unset=True)
+    settings |= job.model_dump(include={"rslora", "dora", "lora_plus"}, exclude_defaults=True)
     settings |= {
         "base model's commit": saved.source.commit if saved.adapter else job.revision,
         "rank of each expert": job.expert_rank,

@@ -25,10 +25,9 @@ class ParameterAdapter(Adapter):
     def __init__(self, key: str, shape: tuple[int, int], rank: int, runtime: Runtime) -> None:
         """`shape` is (out, in), and `rank` counts that of all a stack's experts."""
         job, device = runtime.job, runtime.device
-        assert job.rank and job.alpha
         down_RI = first_adapter_values(key, (rank, shape[1]), job.seed, device)
         up_OR = device.empty((shape[0], rank), torch.float32).zero_()
-        super().__init__(down_RI, up_OR, job.alpha / job.rank, runtime.dropout(0.0))
+        super().__init__(down_RI, up_OR, job.lora_scale, runtime.dropout(0.0))
         self.key = key
 
 

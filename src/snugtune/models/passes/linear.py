@@ -13,6 +13,7 @@ from snugtune.models.runtime import Runtime
 from snugtune.models.targets import linear_layers, matches, quantizable_layers, transformer_layers
 from snugtune.models.traits import Traits
 from snugtune.ops.device import Device
+from snugtune.ops.dropout import Dropout
 from snugtune.ops.linear import Adapter, Linear
 from snugtune.ops.matmul import Matmul
 
@@ -46,16 +47,23 @@ def movable_layers(model: Any, traits: Traits, is_stock: bool) -> list[list[str]
 
 
 def add_adapters(linears: dict[str, Linear], runtime: Runtime, traits: Traits) -> None:
-    job, device = runtime.job, runtime.device
-    assert job.rank and job.alpha and job.targets
+    job = runtime.job
     for name, linear in linears.items():
-        if matches(name, job.targets):
-            down_RI = first_adapter_values(name, (job.rank, linear.in_features), job.seed, device)
-            up_OR = device.empty((linear.out_features, job.rank), torch.float32).zero_()
+        if matches(name, job.targets or ()):
             dropout = runtime.masks.site(job.lora_dropout, linear.matmul.outer_dtype)
             # Our mixers call layers that the model only reads, where PEFT's adapter would have no effect.
-            scale = 0.0 if name in traits.never_called else job.alpha / job.rank
-            linear.adapter = Adapter(down_RI, up_OR, scale, dropout)
+            linear.adapter = new_adapter(name, linear, runtime, dropout, is_idle=name in traits.never_called)
+
+
+def new_adapter(name: str, linear: Linear, runtime: Runtime, dropout: Dropout, is_idle: bool) -> Adapter:
+    job, device = runtime.job, runtime.device
+    assert job.rank
+    down_RI = first_adapter_values(name, (job.rank, linear.in_features), job.seed, device)
+    up_OR = device.empty((linear.out_features, job.rank), torch.float32).zero_()
+    magnitude_O = device.empty((linear.out_features,), torch.float32) if job.dora else None
+    if magnitude_O is not None and not device.is_traced:
+        magnitude_O.copy_(torch.linalg.vector_norm(linear.weight_OI(), dim=1, dtype=torch.float32))
+    return Adapter(down_RI, up_OR, 0.0 if is_idle else job.lora_scale, dropout, magnitude_O)
 
 
 def first_adapter_values(name: str, shape: tuple[int, ...], seed: int, device: Device) -> Tensor:

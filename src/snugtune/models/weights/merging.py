@@ -20,6 +20,7 @@ from snugtune.models.weights.precision import TensorDtypes
 from snugtune.models.weights.publishing import Writable, published
 from snugtune.models.weights.quantizing import Quantizer
 from snugtune.models.weights.stored import Pieces, Stored, pieces
+from snugtune.ops.linear import LEAST_LENGTH
 from snugtune.spec.errors import InputError
 
 
@@ -33,17 +34,32 @@ class Merged:
     change: Callable[[], tuple[Tensor, Tensor]] | None = None
     # A buffer may hold infinite bounds.
     must_be_finite: bool = True
+    # DoRA's length for each output, which is a row or, in a transposed weight, a column.
+    magnitude: Callable[[], Tensor] | None = None
+    is_transposed: bool = False
 
     def pieces(self) -> Iterator[Tensor]:
-        left, right = self.change() if self.change else (None, None)
-        for span, piece in self.read():
-            if left is not None and right is not None:
-                piece = torch.addmm(piece.float(), left[span], right)
+        factor = self._dora_factor(self.magnitude()) if self.magnitude else None
+        for span, piece in self._changed():
+            if factor is not None:
+                piece = piece * factor.expand(self.shape)[span]
             cast = piece.to(self.dtype).contiguous()
             if self.must_be_finite and not cast.isfinite().all():
                 fix = "Add: --dtype fp32" if piece.isfinite().all() else DOWNLOAD_AGAIN
                 raise InputError(f"{self.name} holds numbers that are not finite in {self.dtype}.", fix)
             yield cast
+
+    def _changed(self) -> Pieces:
+        pair = self.change and self.change()
+        for span, piece in self.read():
+            yield span, torch.addmm(piece.float(), pair[0][span], pair[1]) if pair else piece
+
+    def _dora_factor(self, magnitude_O: Tensor) -> Tensor:
+        """It takes a pass of its own, since a column runs through all the pieces."""
+        sums = [piece.square().sum(0 if self.is_transposed else 1) for _, piece in self._changed()]
+        squares_O = torch.stack(sums).sum(0) if self.is_transposed else torch.cat(sums)
+        factor_O = magnitude_O / squares_O.sqrt().clamp_min(LEAST_LENGTH)
+        return factor_O[None] if self.is_transposed else factor_O[:, None]
 
 
 @dataclass(frozen=True)
@@ -124,7 +140,10 @@ def merged_tensors(
                     tensors[name] = stack
                 continue
             read = partial(_whole, partial(quantizer.decoded, frozen, stored)) if frozen else stored.pieces
-            tensors[name] = Merged(name, shape, own_dtype, read, change, isinstance(tensor, nn.Parameter))
+            is_dora = adapter and adapter.config.use_dora and name in keys
+            magnitude = partial(adapter.magnitude, keys[name]) if adapter and is_dora else None
+            is_finite = isinstance(tensor, nn.Parameter)
+            tensors[name] = Merged(name, shape, own_dtype, read, change, is_finite, magnitude, is_transposed)
     head = f"{base.head_name}.weight"
     if adapter and (entry := adapter.entry(head)):
         tensors[head] = copied(head, adapter.checkpoint, entry, dtype)

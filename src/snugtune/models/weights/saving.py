@@ -103,6 +103,7 @@ def _save_adapter(
         for side, matrix in zip("AB", pair, strict=True):
             name = f"{layer}.lora_{side}.weight"
             tensors[name] = _Saved(name, matrix, whole)
+    tensors |= {name: _Saved(name, each, whole) for name, each in network.magnitudes().items()}
     base = str(Path(source.name).resolve()) if Path(source.name).is_dir() else source.name
     settings: dict[str, object] = {
         "peft_type": "LORA",
@@ -172,7 +173,7 @@ def weights_file_bytes(source: ModelSource, job: Job, setup: Setup, has_new_rows
     sizes += [4 * each.numel() for each in model.get_output_embeddings().parameters() if has_new_rows]
     if job.method == "lora":
         adapted = (each for name, each in linear_layers(model).items() if matches(name, job.targets or ()))
-        sizes += [4 * (job.rank or 0) * side for each in adapted for side in each.weight.shape]
+        sizes += [4 * ((job.rank or 0) + job.dora) * side for each in adapted for side in each.weight.shape]
         for _, experts, shape in adapted_parameters(model, job.targets or ()).values():
             sizes += [
                 4 * (experts * (job.expert_rank or 0) if experts else job.rank or 0) * side for side in shape

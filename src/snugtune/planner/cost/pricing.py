@@ -28,6 +28,7 @@ _TRACED_SETTINGS = {
     "targets",
     "freeze_embeddings",
     "lora_dropout",
+    "dora",
     "label_smoothing",
 }
 

@@ -114,6 +114,8 @@ def _experts(setup: Setup, problem: Problem) -> Iterator[str]:
 
 
 def _optimizer(setup: Setup, problem: Problem) -> Iterator[str]:
+    if problem.job.dora and setup.engine not in ("local", "ddp"):
+        yield f"--dora needs each adapted weight whole, and its lengths in fp32, which {setup.engine} rules out"
     if setup.optimizer == "adamw8bit":
         yield from why_no_bitsandbytes(problem.hardware)
     if setup.optimizer == "adamw8bit" and problem.hardware.kind == "mps":

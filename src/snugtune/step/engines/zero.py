@@ -20,7 +20,7 @@ from snugtune.spec.setup import Setup
 from snugtune.step.engines.engine import Engine, Update
 from snugtune.step.engines.group import Fetch, Group
 from snugtune.step.engines.zero_config import zero_config
-from snugtune.step.optimizer import decay_groups
+from snugtune.step.optimizer import set_rate
 from snugtune.step.rules import BETAS, EPSILON, MOMENTS, AdamW
 
 deepspeed.utils.logger.setLevel(logging.ERROR)
@@ -36,11 +36,7 @@ class Zero(Engine):
         job, setup = network.runtime.job, network.runtime.setup
         if setup.shards_weights:
             _tell_what_to_gather(network)
-        parameters = self.optimizer.parameters
-        decays = [job.weight_decay * (len(getattr(each, "ds_shape", each.shape)) > 1) for each in parameters]
-        self._adamw = torch.optim.AdamW(
-            decay_groups(parameters, decays), betas=BETAS, eps=EPSILON, fused=True
-        )
+        self._adamw = torch.optim.AdamW(self.optimizer.torch_groups(), betas=BETAS, eps=EPSILON, fused=True)
         # DeepSpeed casts every parameter to its dtype, and a quantized weight's scales must stay in fp32.
         packed = [(each, each.data) for name, each in network.named_parameters() if ".packed." in name]
         self._engine, *_ = deepspeed.initialize(
@@ -71,8 +67,7 @@ class Zero(Engine):
         loss, _ = self._measure(batches, trained, lr, seed, 1.0)
         if not math.isfinite(loss):
             return Update(loss, math.nan, False)
-        for group in self._adamw.param_groups:
-            group["lr"] = lr
+        set_rate(self._adamw, lr)
         self.is_intact = False
         self._engine.step()
         has_overflowed = bool(self._engine.optimizer.overflow)

@@ -14,12 +14,20 @@ from pydantic import BaseModel
 from snugtune.machine.budget import OutOfMemoryError
 from snugtune.spec.errors import DoesNotFitError, InputError, OverflowedError, SnugtuneError, StoppedError
 from snugtune.spec.results import Event
+from snugtune.trainer.loop import UnsoundStepError
 
 # Others wait while the first rank reads the data, plans, downloads or saves. A hang is noticed long before.
 LONGEST_WAIT = timedelta(hours=6)
 _KINDS = {
     kind.__name__: kind
-    for kind in (DoesNotFitError, InputError, OutOfMemoryError, OverflowedError, StoppedError)
+    for kind in (
+        DoesNotFitError,
+        InputError,
+        OutOfMemoryError,
+        OverflowedError,
+        StoppedError,
+        UnsoundStepError,
+    )
 }
 # The store takes values of up to 8 MiB, and a run's losses can be more.
 _PIECE = 2**22

@@ -1,0 +1,1 @@
+"""Trying settings against each other, and stopping the losers early."""
