@@ -15,7 +15,7 @@ from snugtune.ops.device import Device
 from snugtune.spec.setup import Setup
 from snugtune.step.engines.building import build_engine
 from snugtune.step.engines.group import Group
-from snugtune.trainer.loop import own_batches
+from snugtune.trainer.feeds.feed import own_batches
 
 SHAPES = [(9, 2), (3, 200), (14, 7), (5, 5), (30, 12), (8, 3), (6, 6)]
 # Uneven shares, then a step that leaves one rank with nothing.

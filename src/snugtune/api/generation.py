@@ -14,8 +14,8 @@ from snugtune.data.reading.limits import BadRow
 from snugtune.data.reading.tally import check_text
 from snugtune.data.records import Message
 from snugtune.data.tokens.templates import set_template_arguments
-from snugtune.inference.generation.generate import Generator, room_to_answer
 from snugtune.inference.generation.held import HeldToLabels
+from snugtune.inference.generation.generate import Generator
 from snugtune.inference.saved import Saved
 from snugtune.inference.serving.footprint import Demand
 from snugtune.inference.serving.loaded import PlannedModel, deployment_of, free_memory
@@ -185,7 +185,7 @@ class Conversation:
             # A chat forgets its oldest exchange.
             return self._ids(messages[:first] + messages[first + 2 :])
         if facts.positions_are_learned and (
-            room_to_answer(facts, len(ids)) < 1 or len(ids) > (facts.max_positions or 0)
+            facts.room_to_answer(len(ids)) < 1 or len(ids) > (facts.max_positions or 0)
         ):
             raise InputError(
                 f"The prompt has {len(ids):,} tokens, and this model has only {facts.max_positions:,} positions.",
@@ -220,7 +220,7 @@ class Conversation:
 
     def _planned(self, lengths: Ints) -> PlannedModel:
         decoding, self._planned_tokens = self._decoding, int(lengths.max())
-        limit = min(decoding.max_new_tokens or 1, room_to_answer(self.saved.source.facts, 0))
+        limit = min(decoding.max_new_tokens or 1, self.saved.source.facts.room_to_answer(0))
         demand = Demand(
             np.zeros((0, 3), np.int64), lengths, limit, decoding.beams, bool(decoding.temperature)
         )

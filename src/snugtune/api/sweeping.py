@@ -5,6 +5,7 @@ from typing import Any
 
 from snugtune.api.inputs import rows_as_files
 from snugtune.api.training import request_to_train
+from snugtune.data.rewards.reward import naming_reward
 from snugtune.models.hub import quiet_libraries
 from snugtune.monitor.peak import own_peak
 from snugtune.spec.options import Name
@@ -26,5 +27,5 @@ def sweep(
     `tries` is such as `{"lr": [1e-4, 1e-3], "rank": [8, 32]}`. The other arguments are those of `train`.
     """
     checked = checked_tries(tries, options)
-    with own_peak(), quiet_libraries(), rows_as_files({"data": data, **options}) as (options, files):
+    with own_peak(), quiet_libraries(), naming_reward(options) as options, rows_as_files({"data": data, **options}) as (options, files):
         return sweeping.sweep(lambda more: request_to_train(model, options | more), checked, files, on_event)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from snugtune.api.inputs import rows_as_files
+from snugtune.data.rewards.reward import naming_reward
 from snugtune.models.hub import quiet_libraries
 from snugtune.monitor.peak import own_peak
 from snugtune.spec.errors import InputError
@@ -24,7 +25,12 @@ def train(
     Nothing is printed: `on_event` hears of progress and findings.
     Under torchrun every rank makes the same call, and only the first one's result has an evaluation.
     """
-    with own_peak(), quiet_libraries(), rows_as_files({"data": data, **options}) as (options, given_files):
+    with (
+        own_peak(),
+        quiet_libraries(),
+        naming_reward(options) as options,
+        rows_as_files({"data": data, **options}) as (options, given_files),
+    ):
         if (request := request_to_train(model, options)).finds_lr:
             return train_finding_lr(lambda more: Request.of(model, options | more), given_files, on_event)
         return carry_out(request, given_files, on_event)

@@ -41,6 +41,8 @@ def _summary(report: DataReport) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
     table.add_row("Shape", plain(report.shape))
+    if report.objective != "sft":
+        table.add_row("Objective", report.objective.upper())
     table.add_row("Examples", examples)
     table.add_row("Tokens", f"{report.tokens:,}, of which {report.trained_tokens:,} are trained")
     table.add_row("Limit", limit)
@@ -65,11 +67,19 @@ def _histogram(bins: tuple[LengthBin, ...], block: str) -> Table:
 
 def _marked(example: ShownExample, marks: tuple[str, str]) -> Text:
     # A report read back from JSON has no segments.
-    parts = [(each.text, each.trained) for each in example.segments]
+    parts = [(each.text, each.trained, each.is_rejected) for each in example.segments]
+    whole = [
+        (example.context, False, False),
+        (example.trained, True, False),
+        (example.rejected or "", True, True),
+    ]
     text = Text()
-    for part, trained in parts or [(example.context, False), (example.trained, True)]:
+    for part, trained, is_rejected in parts or [each for each in whole if each[0]]:
         if trained:
-            text.append(marks[0], "bold").append_text(plain(part, "bold green")).append(marks[1], "bold")
+            text.append("\nrejected: " * is_rejected + marks[0], "bold")
+            text.append_text(plain(part, "bold red" if is_rejected else "bold green")).append(
+                marks[1], "bold"
+            )
         else:
             text.append_text(plain(part))
     return text

@@ -20,6 +20,12 @@ class Flag(NamedTuple):
 
 DATA = [
     Flag("revision", str, "A branch, tag or commit of a hub model. Default: main, as it is now.", "NAME"),
+    Flag(
+        "objective",
+        str,
+        "auto takes dpo for chosen and rejected answers, kto for true and false labels, and else sft.",
+        "auto|sft|dpo|kto|grpo",
+    ),
     Flag("prompt", str, 'Template for the prompt, such as "{question} {context}".', "TEMPLATE"),
     Flag("response", str, 'Template for the answer, such as "{answer}".', "TEMPLATE"),
     Flag("encoding", str, "Of the data's text, such as cp1252 or shift_jis. Default: detected.", "NAME"),
@@ -29,7 +35,7 @@ DATA = [
         int,
         "Most tokens in an example, or in an encoder-decoder's source. Default: nothing is cut.",
     ),
-    Flag("max_target_length", int, "Most tokens in an encoder-decoder's target."),
+    Flag("max_target_length", int, "Most tokens in an encoder-decoder's target, or in a sampled answer."),
     Flag("tokenizer", str, "Where the tokenizer is, when MODEL has none.", "NAME"),
     Flag("eval_data", str, "Held-out data. Default: a seeded split of DATA.", "FILE"),
     Flag(
@@ -95,6 +101,15 @@ LEARNING = [
     Flag("keep_best", bool, "Save the model of the best held-out loss, if the last is worse. Default: yes."),
     Flag("patience", int, "Stop after this many held-out losses that are no better than the best."),
 ]
+REWARD = Flag("reward", str, "What scores an answer under GRPO.", "exact|number|sql|FILE.py:FUNCTION")
+OBJECTIVE = [
+    Flag("beta", float, "How tightly the model is held to its start. Default: 0.1, and 0 for GRPO."),
+    Flag("preference_loss", str, "DPO's loss. Default: sigmoid.", "sigmoid|ipo|normalized"),
+    Flag("sft_weight", float, "Adds so much of the chosen answers' supervised loss to DPO's. Default: 0."),
+    Flag("undesirable_weight", float, "KTO's weight for the rows that are labelled false. Default: 1."),
+    REWARD,
+    Flag("generations", int, "Answers that GRPO samples for each prompt. Default: 8.", "N"),
+]
 SAVING = [
     Flag("save_every", int, "Write a checkpoint after this many steps.", "STEPS"),
     Flag("save_minutes", float, "Write a checkpoint after this long. Default: 10."),
@@ -146,7 +161,7 @@ MoreData = Annotated[
 Json = Annotated[
     bool, typer.Option("--json", help="Print one JSON object, and nothing else, to standard output.")
 ]
-JOB_FLAGS = [*LEARNING, *INEXACT, *DATA, *MACHINE]
+JOB_FLAGS = [*LEARNING, *OBJECTIVE, *INEXACT, *DATA, *MACHINE]
 
 
 def with_flags(flags: list[Flag]) -> Callable[[Command], Command]:

@@ -1,12 +1,17 @@
 """Tokenized examples in flat arrays, which may be memory-mapped."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 _ROWS_AT_ONCE = 64
+
+# Token ids, and which of them are trained.
+Tokens = tuple[NDArray[np.int32], NDArray[np.bool_]]
 
 
 @dataclass(frozen=True)
@@ -25,14 +30,50 @@ class Corpus:
     source_lengths: NDArray[np.int32]
     trained_counts: NDArray[np.int32]
     rows: NDArray[np.int64]
+    # A preference pair is its prompt, its chosen answer and its rejected one. These are where the two answers begin.
+    forks: NDArray[np.int32] | None = None
+    # Under KTO, the examples that are labelled false.
+    is_bad: NDArray[np.bool_] | None = None
+
+    @classmethod
+    def of(cls, prompts: Sequence[NDArray[Any]], answers: Sequence[ArrayLike], is_seq2seq: bool) -> "Corpus":
+        """For examples that are made during a run."""
+        parts = [np.asarray(part, np.int32) for pair in zip(prompts, answers, strict=True) for part in pair]
+        lengths = np.array(list(map(len, parts)), np.int32)
+        return cls(
+            tokens=np.concatenate(parts),
+            trained=np.repeat(np.arange(len(parts)) % 2 == 1, lengths),
+            offsets=np.cumsum([0, *lengths], dtype=np.int64)[::2],
+            source_lengths=lengths[::2] * is_seq2seq,
+            trained_counts=lengths[1::2],
+            rows=np.arange(len(prompts)),
+        )
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def example(self, index: int) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
+    def example(self, index: int) -> Tokens:
         row = self.rows[index]
         span = slice(self.offsets[row], self.offsets[row + 1])
         return self.tokens[span], self.trained[span]
+
+    def sequences(self, index: int) -> list[Tokens]:
+        """What the model reads: the example itself, or a pair's prompt with each of its answers."""
+        whole = ids, trained = self.example(index)
+        if self.forks is None:
+            return [whole]
+        prompt, fork = self.forks[self.rows[index]]
+        rejected = np.r_[:prompt, fork : len(ids)]
+        return [(ids[:fork], trained[:fork]), (ids[rejected], trained[rejected])]
+
+    def prompt_and_answer(self, index: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        """The tokens before the first trained one, and the trained ones."""
+        ids, trained = self.sequences(index)[0]
+        return ids[: trained.argmax()], ids[trained]
+
+    @cached_property
+    def bad(self) -> NDArray[np.bool_]:
+        return np.zeros(len(self), bool) if self.is_bad is None else self.is_bad[self.rows]
 
     def select(self, indices: ArrayLike) -> "Corpus":
         return self.of_rows(self.rows[np.asarray(indices, dtype=np.int64)])
@@ -42,9 +83,16 @@ class Corpus:
 
     @cached_property
     def sizes(self) -> NDArray[np.int64]:
-        """For each example: its tokens in all, its source tokens, and its trained tokens."""
+        """For each example: its tokens in all, its source tokens, and its trained tokens.
+
+        Preference pairs have a fourth column, with the tokens of the longer answer.
+        """
         lengths = self.offsets[self.rows + 1] - self.offsets[self.rows]
-        return np.stack([lengths, self.source_lengths[self.rows], self.trained_counts[self.rows]], axis=1)
+        columns = [lengths, self.source_lengths[self.rows], self.trained_counts[self.rows]]
+        if self.forks is not None:
+            prompts, forks = self.forks[self.rows].T
+            columns.append(np.maximum(forks - prompts, lengths - forks))
+        return np.stack(columns, axis=1)
 
     @cached_property
     def shared_prefix(self) -> int:

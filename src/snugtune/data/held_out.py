@@ -15,7 +15,7 @@ from snugtune.data.packing import Ints
 from snugtune.data.prepare import Prepared, require_examples
 from snugtune.data.prompting import Prompter
 from snugtune.data.records import Record, is_trained
-from snugtune.data.sources import open_held_out, open_parts
+from snugtune.data.sources import Part, open_held_out, open_parts
 from snugtune.data.tokenizer import check_token
 from snugtune.data.tokens.encoder import Encoder
 from snugtune.data.tokens.examples import hashes
@@ -44,6 +44,7 @@ class Question:
     ids: Ints
     # The hash of its row.
     content: int
+    record: Record
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,16 @@ def read_held_out(job: Job, tokenizer: PreTrainedTokenizerBase, model: ModelFact
     return HeldOut(job, rows, questions, is_named=True, findings=(*findings, *fitted.findings))
 
 
+def records_of(rows: Rows, parts: list[Part]) -> list[Record]:
+    """The record that each of these training examples was made from, read again."""
+    marks = list(zip(rows.column("line").tolist(), rows.column("content").tolist(), strict=True))
+    records = (record for part in parts if part.role != "held_out" for record in part.source.records())
+    found = {(each.line, hashes(each)[1]): each for each in records if not each.is_rejected}
+    if not found.keys() >= set(marks):
+        raise InputError(f"{parts[0].name} changed while it was being read.", "Run the command again.")
+    return [found[mark] for mark in marks]
+
+
 def _reworded(job: Job, trained: TrainedRows) -> list[int]:
     """The hashes of held-out rows that were trained on as other templates word them."""
     known: set[tuple[str, int, int]] = set()
@@ -180,7 +191,7 @@ def _questions(
             lines = [f"{each['role']}: {each.get('content') or ''}" for each in asked]
             prompt = asked[0]["content"] if turn == 1 else "\n".join(lines)
             expected = prompter.expected_text(record.messages[: turn + 1], record.tools)
-            return Question(record.line, prompt, expected, ids, hashes(record)[1])
+            return Question(record.line, prompt, expected, ids, hashes(record)[1], record)
         return None
 
     # Rows that were left out, as too long, as bad answers or as ones that the template refuses, ask nothing.

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from snugtune.data.corpus import Corpus
+from snugtune.data.corpus import Corpus, Tokens
 
 Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,13 @@ class Batch:
     is_filler: bool = False
     # Tokens that every example begins with, and that are computed once.
     shared: int = 0
+    # Where a prompt has several answers, each is an example above, and these count those of each prompt.
+    answers: Ints | None = None
+    # The corpus's examples that it was made of.
+    indices: Ints | None = None
+    # For the objective: a weight for each example, and the reference model's log-probabilities.
+    weights: Floats | None = None
+    reference: Floats | None = None
 
     @property
     def token_count(self) -> int:
@@ -39,6 +47,24 @@ class Batch:
     @property
     def labels(self) -> Ints:
         return self.tokens[self.trained_at]
+
+    @property
+    def trained_counts(self) -> Ints:
+        """Of each example."""
+        return np.diff(np.searchsorted(self.trained_at, np.cumsum(self.lengths)), prepend=0)
+
+    @property
+    def is_first_answer(self) -> NDArray[np.bool_]:
+        answers = np.ones_like(self.lengths) if self.answers is None else self.answers
+        return np.isin(np.arange(len(self.lengths)), np.cumsum(answers) - answers)
+
+    def repeats(self) -> Ints:
+        """How many tokens each of a causal model's examples begins with that the one before it has too."""
+        starts = np.cumsum(self.lengths) - self.lengths
+        if self.answers is None:
+            return self.shared * (starts > 0)
+        prompts = self.trained_at[np.searchsorted(self.trained_at, starts)] - starts
+        return np.where(self.is_first_answer, self.shared * (starts > 0), prompts)
 
     def each_alone(self) -> Iterator["Batch"]:
         ends, sources = np.cumsum(self.lengths), np.split(self.source, np.cumsum(self.source_lengths))
@@ -78,24 +104,26 @@ class Batch:
 
     @classmethod
     def of(cls, corpus: Corpus, indices: Sequence[int] | Ints, shared: int = 0) -> "Batch":
-        return cls._join([corpus.example(index) for index in indices], corpus.sizes[indices, 1], shared)
+        examples = [each for index in indices for each in corpus.sequences(index)]
+        return replace(cls._join(examples, corpus.sizes[indices], shared), indices=np.asarray(indices))
 
     @classmethod
     def of_sizes(cls, sizes: Ints, shared: int = 0) -> "Batch":
         """A batch of zeros that costs what examples of these sizes (see `Corpus.sizes`) would."""
         examples = [
-            (np.zeros(total, np.int32), np.arange(total) >= total - trained) for total, _, trained in sizes
+            (np.zeros(total, np.int32), np.arange(total) >= total - trained)
+            for total, _, trained in unforked(sizes)
         ]
-        return cls._join(examples, sizes[:, 1], shared)
+        return cls._join(examples, sizes, shared)
 
     @classmethod
     def filler(cls, is_seq2seq: bool) -> "Batch":
         return replace(cls.of_sizes(np.array([[2, int(is_seq2seq), 1]])), is_filler=True)
 
     @classmethod
-    def _join(
-        cls, examples: list[tuple[NDArray[np.int32], NDArray[np.bool_]]], cuts: Ints, shared: int
-    ) -> "Batch":
+    def _join(cls, examples: list[Tokens], sizes: Ints, shared: int) -> "Batch":
+        answers = len(examples) // len(sizes)
+        cuts = np.repeat(sizes[:, 1], answers)
         pairs = list(zip(examples, cuts, strict=True))
         return cls(
             tokens=np.concatenate([ids[cut:] for (ids, _), cut in pairs], dtype=np.int64),
@@ -104,7 +132,18 @@ class Batch:
             source=np.concatenate([ids[:cut] for (ids, _), cut in pairs], dtype=np.int64),
             source_lengths=cuts[cuts > 0].astype(np.int64),
             shared=shared if len(examples) > 1 else 0,
+            answers=np.full(len(sizes), answers) if answers > 1 else None,
         )
+
+
+def unforked(sizes: Ints) -> Ints:
+    """The same sizes, with a row for each side of a preference pair."""
+    if sizes.shape[1] == 3:
+        return sizes
+    total, source, trained, longer = sizes.T
+    longer = np.minimum(longer, trained - 1)
+    answers = np.stack([longer, trained - longer], axis=1).ravel()
+    return np.stack([np.repeat(total - trained, 2) + answers, np.repeat(source, 2), answers], axis=1)
 
 
 def as_rows(flat: Ints, lengths: Ints, filler: int) -> Ints:
@@ -124,8 +163,22 @@ def pack(sizes: Ints, token_limit: int, *, padded: bool = False, shared: int = 0
     totals, sources = sizes[:, 0], sizes[:, 1]
     order = np.lexsort((-totals, -sources))
     if padded:
-        return _fill_rectangles(order, sources.tolist(), (totals - sources).tolist(), token_limit)
+        # A pair takes two rows, each as wide as its longer side.
+        rows = unforked(sizes).reshape(len(sizes), -1, 3)
+        targets = rows[:, 0, 0] - sources
+        return _fill_rectangles(order, sources.tolist(), targets.tolist(), token_limit // rows.shape[1])
     return _fill_evenly(order, (totals - shared).tolist(), max(1, token_limit - shared))
+
+
+def pack_in_order(sizes: Ints, token_limit: int) -> list[Ints]:
+    """As `pack`, but neighbours stay together."""
+    cuts, load = [], 0
+    for index, size in enumerate(sizes[:, 0].tolist()):
+        if load and load + size > token_limit:
+            cuts.append(index)
+            load = 0
+        load += size
+    return np.split(np.arange(len(sizes)), cuts)
 
 
 def deal(sizes: Ints, hands: int) -> list[Ints]:

@@ -11,6 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snugtune.data.corpus import Corpus
+from snugtune.data.objective import (
+    balance_findings,
+    require_feedback,
+    sampled_sizes,
+    sampling_limit,
+    with_objective,
+)
 from snugtune.data.packing import Ints
 from snugtune.data.sources import Part, mix, open_parts
 from snugtune.data.tokenizer import (
@@ -57,6 +64,7 @@ class Prepared:
     max_length: int
     max_target_length: int | None
     report: DataReport
+    facts: ModelFacts
     # What generation must know of the data: whether it has prompts, and how a row became one.
     is_chat: bool = True
     prompt_form: PromptForm | None = None
@@ -76,6 +84,15 @@ class Prepared:
         return replace(self, train=self.train.of_rows(rest), set_aside=self.train.of_rows(rows))
 
     @property
+    def planned_sizes(self) -> Ints:
+        """The `Corpus.sizes` of what is trained on: under GRPO, each prompt with an answer that runs to the limit."""
+        if self.report.objective != "grpo":
+            return self.train.sizes
+        prompts = self.train.sizes[:, 0] - self.train.sizes[:, 2]
+        answers = np.minimum(np.full_like(prompts, self.max_target_length), self.facts.room_to_answer(prompts))
+        return np.stack([prompts + answers, self.train.sizes[:, 1], answers], axis=1)
+
+    @property
     def held_out_rows(self) -> Rows | None:
         return None if self.held_out is None else Rows(self.held_out, self.tables[-1])
 
@@ -86,8 +103,11 @@ class Prepared:
 
 
 def prepare(job: Job, model: ModelFacts, *, show: int = 0) -> Prepared:
+    job = with_objective(job)
+    objective = job.objective
+    assert objective != "auto"
     findings = check_limits(job, model)
-    parts = open_parts(job)
+    require_feedback(parts := open_parts(job), job)
     tokenizer = load_tokenizer(job)
     check_vocabulary(tokenizer, model)
     ensure_end_token(tokenizer, model)
@@ -154,8 +174,11 @@ def prepare(job: Job, model: ModelFacts, *, show: int = 0) -> Prepared:
         )
         findings.append(Finding(code="untrained-end-token", severity="note", message=message))
 
+    findings += balance_findings(train, job)
+    target_limit = sampling_limit(train, job, model) if job.objective == "grpo" else limits.max_target_length
     report = DataReport(
         shape="; ".join(shapes),
+        objective=objective,
         examples=len(whole),
         held_out=len(held_out) if held_out else 0,
         held_out_is_split=is_split,
@@ -164,7 +187,7 @@ def prepare(job: Job, model: ModelFacts, *, show: int = 0) -> Prepared:
         tokens=int(data.table["length"][whole.rows].sum(dtype=np.int64)),
         trained_tokens=int(whole.trained_counts[whole.rows].sum(dtype=np.int64)),
         max_length=limits.max_length,
-        max_target_length=limits.max_target_length,
+        max_target_length=target_limit,
         findings=tuple(sorted(findings, key=gravest_first)),
         shown=tuple(showing.shown_example(encoder, whole, index) for index in range(min(show, len(whole)))),
         histogram=showing.histogram(data.table["length"][whole.rows]),
@@ -176,8 +199,9 @@ def prepare(job: Job, model: ModelFacts, *, show: int = 0) -> Prepared:
         new_token_ids=_trained_among(new_ids, data, held_out if is_split else None),
         stop_ids=stopping.stop_ids(encoder, model, end_id),
         max_length=limits.max_length,
-        max_target_length=limits.max_target_length,
+        max_target_length=target_limit,
         report=report,
+        facts=model,
         is_chat=bool((data.table["kind"] != Kind.DOCUMENT).any()),
         prompt_form=forms.pop() if len(forms) == 1 else None,
         tables=tuple(store.table for store in mixed.stores),

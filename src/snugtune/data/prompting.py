@@ -95,6 +95,10 @@ class Prompter:
         )
         return reasoning, answer
 
+    def written(self, ids: Sequence[int]) -> str:
+        """All that a model wrote, its reasoning included, with no control token."""
+        return self._decoded(ids)
+
     def continuation_text(self, opening: Sequence[int], ids: Sequence[int]) -> str:
         # Decoded alone, it would lose the space before its first word.
         lead = list(opening[-8:])
@@ -162,7 +166,7 @@ def answer_lengths(corpus: Corpus) -> list[int]:
     """In tokens, of each turn by itself."""
     lengths: list[int] = []
     for index in range(0, len(corpus), 1 + len(corpus) // _SAMPLED_EXAMPLES):
-        edges = np.flatnonzero(np.diff(corpus.example(index)[1], prepend=False, append=False))
+        edges = np.flatnonzero(np.diff(corpus.sequences(index)[0][1], prepend=False, append=False))
         lengths += (edges[1::2] - edges[::2]).tolist()
     return lengths
 

@@ -1,5 +1,6 @@
 """One example as text, whatever file and shape it came from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,10 +26,20 @@ class Record:
     group: str | None = None
     # Labelled as a bad answer, as in KTO's data.
     is_rejected: bool = False
+    # Of a preference pair, the whole conversation with the worse answer.
+    rival: tuple[Message, ...] = ()
+    # Under GRPO, the columns of its row, for the reward. Its answer is empty if the row has none.
+    row: dict[str, Any] | None = None
 
 
 def is_trained(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def trained_from(messages: Sequence[Message], start: int) -> tuple[Message, ...]:
+    """With the answers before this turn as context only."""
+    earlier = ({**each, "weight": 0} if each["role"] == "assistant" else each for each in messages[:start])
+    return (*earlier, *messages[start:])
 
 
 def joined(*texts: str | None) -> str:

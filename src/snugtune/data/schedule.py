@@ -20,6 +20,8 @@ class Schedule:
     batch_size: int
     steps: int
     seed: int
+    # How often a step holds each of its rows: under GRPO, once for each answer that is sampled.
+    copies: int = 1
 
     @classmethod
     def of(cls, job: Job, examples: int) -> "Schedule":
@@ -27,7 +29,8 @@ class Schedule:
         assert job.batch_size is not None
         steps_per_epoch = math.ceil(examples / job.batch_size)
         steps = job.max_steps or max(1, math.ceil(round((job.epochs or 1) * steps_per_epoch, 6)))
-        return cls(examples, job.batch_size, [steps, *job.sizings.values()][-1], job.seed)
+        steps = [steps, *job.sizings.values()][-1]
+        return cls(examples, job.batch_size, steps, job.seed, job.generations or 1)
 
     def __iter__(self) -> Iterator[Ints]:
         """Each epoch sees every example once, so its last step may be short."""
@@ -37,7 +40,7 @@ class Schedule:
                 self.examples
             )
             for step in range(min(steps_per_epoch, self.steps - first_step)):
-                yield order[step * self.batch_size : (step + 1) * self.batch_size]
+                yield order[step * self.batch_size : (step + 1) * self.batch_size].repeat(self.copies)
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Checks:
 
     @classmethod
     def of(cls, job: Job, steps: int, run_tokens: int, held_out_sizes: Ints | None) -> "Checks | None":
-        if held_out_sizes is None:
+        if held_out_sizes is None or job.objective == "grpo":
             return None
         if job.sizings:
             # By the steps that a timed run set out for, so that its job file checks at the same ones.

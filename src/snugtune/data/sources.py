@@ -64,7 +64,7 @@ def open_held_out(job: Job) -> Part:
 
 
 def _open(job: Job, name: str, **changes: Any) -> Source:
-    options = job.model_dump(include={"prompt", "response", "skip_bad_rows", "encoding"})
+    options = job.model_dump(include={"prompt", "response", "skip_bad_rows", "encoding", "objective"})
     return open_source(name, **options | changes)
 
 

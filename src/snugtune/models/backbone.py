@@ -16,7 +16,7 @@ from snugtune.models.passes.attention import patterns_of
 from snugtune.models.passes.context import Context, entered
 from snugtune.models.runtime import Runtime
 from snugtune.models.traits import Stream, Traits
-from snugtune.ops.attention.layout import places_of, positions_of, without_repeats
+from snugtune.ops.attention.layout import Repeats, places_of, positions_of, without_repeats
 from snugtune.ops.device import Device
 from snugtune.ops.loss import Head
 from snugtune.ops.mixers.segments import Segments
@@ -67,7 +67,7 @@ class TransformersBackbone(Backbone):
             return torch.cat([self._from_rows(*self._streams(each)) for each in batch.each_alone()])
         streams, predicting_at = self._streams(batch)
         if self.traits.layout == "flat":
-            return self._flat(streams, predicting_at, batch.shared)
+            return self._flat(streams, predicting_at, batch.repeats() if self.decodes else 0)
         return self._from_rows(streams, predicting_at)
 
     def framed(self, batch: FramedBatch) -> Tensor:
@@ -101,7 +101,7 @@ class TransformersBackbone(Backbone):
         tokens, lengths, predicting_at = batch.causal_inputs()
         return {"target": (tokens, lengths)}, predicting_at
 
-    def _flat(self, streams: Streams, predicting_at: Ints, shared: int) -> Tensor:
+    def _flat(self, streams: Streams, predicting_at: Ints, shared: Repeats) -> Tensor:
         put, inputs = self.runtime.device.put, {}
         for stream, (tokens, lengths) in streams.items():
             is_kept, prefix = without_repeats(lengths, shared), self._prefix(stream)
@@ -127,7 +127,7 @@ class TransformersBackbone(Backbone):
         wanted = predicting_at if is_regrouped else real_tokens["target"][predicting_at]
         return self.run(context, wanted, **inputs)
 
-    def _context(self, lengths: dict[Stream, Ints], shared: int = 0) -> Context:
+    def _context(self, lengths: dict[Stream, Ints], shared: Repeats = 0) -> Context:
         runtime = self.runtime
         segments = (
             Segments(lengths["target"], runtime.device, runtime.setup.mixer)

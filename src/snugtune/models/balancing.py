@@ -14,8 +14,8 @@ from snugtune.spec.job import Job
 
 
 def balancing_weight(skeleton: Any, job: Job) -> float:
-    """0 where the routers are frozen, or the model was not trained with such a loss."""
-    if skeleton.config.is_encoder_decoder or not trains_routers(skeleton, job):
+    """0 where the routers are frozen, the model was not trained with such a loss, or ours is not one per token."""
+    if skeleton.config.is_encoder_decoder or not job.is_supervised or not trains_routers(skeleton, job):
         return 0.0
     config = skeleton.config.get_text_config()
     # A config keeps any key of its file, also one that its model never reads.
@@ -54,9 +54,8 @@ class Balancing:
             chosen_TE = chosen_TE + torch.zeros_like(own_TE).scatter_(
                 1, own_TE.topk(self._active).indices, 1.0
             )
-        trained_B = np.diff(np.searchsorted(batch.trained_at, np.cumsum(batch.lengths)), prepend=0)
         losses_B = ((mean_BT @ shares_TE) * (mean_BT @ chosen_TE)).sum(1) * shares_TE.shape[1]
-        return (losses_B * device.put(trained_B.astype(np.float32))).sum() * self._weight
+        return (losses_B * device.put(batch.trained_counts.astype(np.float32))).sum() * self._weight
 
     def _ask(self, _model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         if self._calls is None:

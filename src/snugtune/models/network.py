@@ -12,6 +12,7 @@ from snugtune.data.packing import Batch
 from snugtune.models.balancing import Balancing
 from snugtune.models.framed import FramedBatch
 from snugtune.models.runtime import Runtime
+from snugtune.objectives.choosing import objective_for
 from snugtune.objectives.sft import Sft
 from snugtune.ops.device import Device
 from snugtune.ops.linear import Adapter
@@ -62,7 +63,7 @@ class Network(nn.Module):
     ) -> None:
         super().__init__()
         self.runtime, self.backbone, self.head, self.new_rows = runtime, backbone, head, new_rows
-        self.objective = Sft(runtime.job.label_smoothing)
+        self.objective = objective_for(runtime.job)
         self.balancing: Balancing | None = None
         # Not a child, since T5's backbone holds the same weights under layers of its own.
         self._model = (model,)
@@ -79,6 +80,7 @@ class Network(nn.Module):
     def forward(self, batch: Batch | FramedBatch) -> Tensor:
         """The sum of the batch's losses."""
         if isinstance(batch, FramedBatch):
+            assert isinstance(self.objective, Sft)
             hidden_ND = self.backbone.framed(batch)
             return self.objective.padded_loss(hidden_ND, self.head, batch.labels_N, batch.counts_N)
         if self.balancing is None or not self.training:

@@ -15,6 +15,7 @@ from snugtune.data.packing import Batch, as_rows
 from snugtune.models.network import Backbone, Network
 from snugtune.models.runtime import Runtime
 from snugtune.models.targets import transformer_layers
+from snugtune.objectives.sft import Sft
 from snugtune.ops.attention import kernels
 from snugtune.ops.attention.kernels import Scoring
 from snugtune.ops.device import Device
@@ -59,6 +60,10 @@ class StockNetwork(Network):
         smoothing = self.runtime.job.label_smoothing if self.training else 0.0
         setup, device = self.runtime.setup, self.runtime.device
         with _casting(self.runtime):
+            if not isinstance(self.objective, Sft):
+                return self.objective.loss(
+                    _padded_logits(self.model, batch, device), self.head, batch, device
+                )
             if setup.stock_loss != "full":
                 return self._tiled_loss(batch)
             return _own_loss(self.model, batch, device, smoothing)
@@ -90,6 +95,15 @@ def _inputs(model: Any, batch: Batch, device: Device) -> tuple[dict[str, Any], T
         "use_cache": False,
     }
     return inputs, labels
+
+
+def _padded_logits(model: Any, batch: Batch, device: Device) -> Tensor:
+    """Of the trained tokens, from one call of the model, so that every process gathers a sharded layer as often."""
+    is_seq2seq = len(batch.source) > 0
+    inputs, labels = _inputs(model, batch, device)
+    logits = model(**inputs, **({"labels": labels} if is_seq2seq else {})).logits
+    places = np.flatnonzero(as_rows(np.ones_like(batch.tokens), batch.lengths, 0))[batch.trained_at]
+    return logits.flatten(0, 1).index_select(0, device.put(places - (not is_seq2seq)))
 
 
 def _own_loss(model: Any, batch: Batch, device: Device, smoothing: float = 0.0) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -234,18 +235,31 @@ class T5Backbone(Backbone):
 
     def forward(self, batch: Batch) -> torch.Tensor:
         put, previous = self.runtime.device.put, batch.decoder_inputs(self.start_id)
-        return self._states(put(batch.source), batch.source_lengths, put(previous), batch.lengths)
+        # A source is encoded once, and the tokens of all its answers look at it as those of one answer do.
+        is_first = batch.is_first_answer
+        source, asking = batch.source[np.repeat(is_first, batch.source_lengths)], np.flatnonzero(is_first)
+        readers = np.add.reduceat(batch.lengths, asking)
+        return self._states(
+            put(source), batch.source_lengths[is_first], put(previous), batch.lengths, readers
+        )
 
     def framed(self, batch: FramedBatch) -> Tensor:
         assert batch.source_T is not None and batch.source_lengths is not None
-        hidden_TD = self._states(batch.source_T, batch.source_lengths, batch.tokens_T, batch.lengths)
+        hidden_TD = self._states(
+            batch.source_T, batch.source_lengths, batch.tokens_T, batch.lengths, batch.lengths
+        )
         return hidden_TD.index_select(0, batch.wanted_N)
 
     def _states(
-        self, source_T: Tensor, source_lengths: Lengths, previous_T: Tensor, lengths: Lengths
+        self,
+        source_T: Tensor,
+        source_lengths: Lengths,
+        previous_T: Tensor,
+        lengths: Lengths,
+        readers: Lengths,
     ) -> Tensor:
         encoded_TD = self.encoder(self.embedding(source_T), source_lengths)
-        cross = self.runtime.patterns.cross(lengths, source_lengths)
+        cross = self.runtime.patterns.cross(readers, source_lengths)
         return self.scaled(self.decoder(self.embedding(previous_T), lengths, cross, encoded_TD))
 
     def scaled(self, hidden_TD: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ class FusedLoss(torch.autograd.Function):
         chunk: int,
         smoothing: float,
         cap: float | None,
+        each: bool,
         labels_T: Tensor,
         hidden_TD: Tensor,
         weight_VD: Tensor,
@@ -46,14 +47,15 @@ class FusedLoss(torch.autograd.Function):
                 dbias_V.add_(dlogits_CV.sum(0))
             del logits_CV, dlogits_CV
         ctx.gradients = [dhidden_TD, dweight_VD, dbias_V]
-        return losses_T1.sum()
+        return losses_T1[:, 0] if each else losses_T1.sum()
 
     @staticmethod
     def backward(ctx: Any, dtotal: Tensor) -> tuple[Tensor | None, ...]:
         (dhidden_TD, *others), ctx.gradients = ctx.gradients, None
         # With a dimension, the factor makes the product one in fp32. A loss scale may be beyond fp16's range.
-        dhidden_TD.mul_(dtotal.view(1, 1))
+        dhidden_TD.mul_(dtotal.reshape(-1, 1))
         return (
+            None,
             None,
             None,
             None,

@@ -9,6 +9,8 @@ from snugtune.spec.job import Job
 
 # By method, for an encoder-decoder and for a causal model. T5's weights are far larger numbers.
 _LEARNING_RATES = {"lora": (2e-3, 2e-4), "full": (3e-4, 2e-5), "galore": (2e-3, 1e-4)}
+# Of those, for an objective that only nudges a model which can already answer.
+_FEEDBACK_SHARES = {"lora": 0.25, "full": 0.05, "galore": 0.05}
 _RANKS = {"lora": 16, "galore": 128}
 _FEW_EXAMPLES = 1000
 # It gives the default rank the scale that it has without rsLoRA.
@@ -42,8 +44,9 @@ def with_model_defaults(job: Job, source: ModelSource) -> Job:
     if job.dora and job.lora_dropout:
         raise InputError("--dora cannot be combined with --lora-dropout.", "Leave one out.")
     alpha = _RSLORA_ALPHA if job.rslora else 2.0 * (job.rank or _RANKS["lora"])
+    lr = _LEARNING_RATES[job.method][0 if source.is_seq2seq else 1]
     defaults: dict[str, Any] = {
-        "lr": _LEARNING_RATES[job.method][0 if source.is_seq2seq else 1],
+        "lr": lr if job.is_supervised else round(lr * _FEEDBACK_SHARES[job.method], 12),
         "batch_size": 16 if source.is_seq2seq else 8,
         "rank": _RANKS.get(job.method),
         "alpha": alpha if job.method == "lora" else None,
@@ -74,7 +77,8 @@ def rates_to_try(job: Job) -> list[float]:
 
 
 def with_data_defaults(job: Job, examples: int, max_length: int, max_target_length: int | None) -> Job:
-    epochs = job.epochs or (None if job.max_steps or job.time else 3.0 if examples < _FEW_EXAMPLES else 1.0)
+    repeats = examples < _FEW_EXAMPLES and job.objective != "grpo"
+    epochs = job.epochs or (None if job.max_steps or job.time else 3.0 if repeats else 1.0)
     return job.model_copy(
         update={"epochs": epochs, "max_length": max_length, "max_target_length": max_target_length}
     )

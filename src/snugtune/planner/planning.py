@@ -154,7 +154,7 @@ def _bare_plan(setup: Setup, problem: Problem) -> Plan:
 def _plan(chosen: Estimate, search: Search) -> Plan:
     problem = search.problem
     spread = _TIME_SPREAD[problem.hardware.device is not None]
-    setup, seconds = chosen.setup, chosen.seconds
+    setup, seconds = chosen.setup.model_copy(update=chosen.sampling), chosen.seconds
     if problem.is_cpu:
         # Applied last, so that a passing slowness changes no choice.
         seconds *= slowdown_now(
@@ -170,9 +170,10 @@ def _plan(chosen: Estimate, search: Search) -> Plan:
         "seconds": seconds,
         "seconds_range": (seconds / spread, seconds * spread),
         "tokens_per_second": problem.workload.tokens / seconds,
+        "reference_seconds": chosen.reference_seconds * seconds / chosen.seconds,
         "memory": chosen.parts,
         "modelled": chosen.modelled,
-        "reasons": tuple(explain.reasons(chosen, search)),
+        "reasons": (*notes.of_objective(chosen, problem), *explain.reasons(chosen, search)),
         "rejected": tuple(explain.rivals(chosen, search)),
         "findings": (
             *notes.findings(chosen.setup, problem),
@@ -180,4 +181,4 @@ def _plan(chosen: Estimate, search: Search) -> Plan:
             *notes.instead_of_streaming(chosen, search),
         ),
     }
-    return _bare_plan(chosen.setup, problem).model_copy(update=figures)
+    return _bare_plan(setup, problem).model_copy(update=figures)

@@ -13,7 +13,7 @@ from snugtune.models.source import ModelSource
 from snugtune.planner.cost.calibrate import rates_of
 from snugtune.planner.defaults import with_data_defaults
 from snugtune.planner.problem import Problem
-from snugtune.planner.workload import Workload
+from snugtune.planner.workload import Workload, forked
 from snugtune.spec.errors import InputError
 from snugtune.spec.hardware import Hardware, Rates
 from snugtune.spec.job import Job
@@ -56,6 +56,7 @@ def state_problems(
         if place and place.local_size < place.size:
             rates = rates.model_copy(update={"peer_bytes": min(rates.peer_bytes, _NETWORK_BYTES)})
         pins = _pins(machine, hardware, place)
+        pins = _on_one_device(pins) if job.objective == "grpo" else pins
         problems.append(
             Problem(
                 job,
@@ -103,6 +104,14 @@ def _pins(machine: Machine, hardware: Hardware, place: Place | None) -> dict[str
     return pins
 
 
+def _on_one_device(pins: dict[str, Any]) -> dict[str, Any]:
+    if pins.get("processes", 1) > 1 or pins.get("engine", "local") != "local":
+        raise InputError(
+            "GRPO runs on one device.", "Leave out --processes and --engine, and start it without torchrun."
+        )
+    return pins | {"processes": 1, "engine": "local"}
+
+
 def _assumed_data(job: Job, source: ModelSource, examples: int) -> tuple[Job, Workload]:
     if not 1 <= examples <= 10**12:
         raise InputError(f"--examples is {examples}.", "Give the number of training examples, at least 1.")
@@ -110,5 +119,11 @@ def _assumed_data(job: Job, source: ModelSource, examples: int) -> tuple[Job, Wo
     length = job.max_length or min(usual, source.facts.max_positions or usual)
     target = (job.max_target_length or min(_TARGET_LENGTH, length)) if source.is_seq2seq else None
     sizes = np.array([[length + target, length, target] if target else [length, 0, length - 1]], np.int64)
+    if job.objective == "dpo":
+        sizes = forked(sizes, is_one_for_both=True)
+    if job.objective == "grpo" and not target:
+        # The prompts have that length, and the answers come on top.
+        target = job.max_target_length or _TARGET_LENGTH
+        sizes = np.array([[length + target, 0, target]], np.int64)
     job = with_data_defaults(job, examples, length, target)
     return job, Workload(sizes, Schedule.of(job, examples), sizes if job.eval else None)

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from snugtune.data.frames import Frame, choose_frames
-from snugtune.data.packing import Batch, Ints, deal, pack
+from snugtune.data.packing import Batch, Ints, deal, pack, unforked
 from snugtune.data.prepare import Prepared
 from snugtune.data.schedule import Checks, Schedule
 from snugtune.ops.attention.pattern import padded_sizes
@@ -69,7 +69,7 @@ class Workload:
     @classmethod
     def of(cls, job: Job, data: Prepared) -> "Workload":
         return cls(
-            data.train.sizes,
+            data.planned_sizes,
             Schedule.of(job, len(data.train)),
             data.held_out.sizes if data.held_out else None,
             shared_prefix=data.train.shared_prefix,
@@ -90,6 +90,12 @@ class Workload:
     def longest_example(self) -> int:
         return int(self.sizes[:, 0].max())
 
+    @cached_property
+    def longest_in_run(self) -> int:
+        """A short run may never reach the longest example."""
+        first, heavy, _ = self._steps
+        return max(int(step[:, 0].max()) for step in (*first, *heavy))
+
     def whole_step_tokens(self, padded: bool) -> int:
         """The size of micro-batch that holds a process's share of any step whole."""
         return max(int(_measure(share, padded)[0]) for shares in self._shares for share in shares)
@@ -102,6 +108,8 @@ class Workload:
         """With sources, or a causal model's examples, cut to this length, or with `stretch` all made so long."""
 
         def resized(sizes: Ints) -> Ints:
+            if sizes.shape[1] > 3:
+                return forked(resized(unforked(sizes)), stretch)
             total, source, trained = sizes.T
             if stretch:
                 total, source, trained = sizes.max(0, keepdims=True).T
@@ -152,11 +160,11 @@ class Workload:
             step = np.repeat(
                 self.sizes, min(schedule.batch_size, schedule.examples, _SAMPLED_EXAMPLES), axis=0
             )
-            return [step], [], seen * int(self.sizes[0, 0])
+            return [step.repeat(schedule.copies, 0)], [], seen * schedule.copies * int(self.sizes[0, 0])
         steps = list(itertools.islice(schedule, _MOST_STEPS_SEARCHED))
         totals = np.array([self.sizes[step, 0].sum() for step in steps])
         longest = np.array([self.sizes[step, 0].max() for step in steps])
-        first = max(1, _SAMPLED_EXAMPLES // schedule.batch_size)
+        first = max(1, _SAMPLED_EXAMPLES // schedule.batch_size // schedule.copies)
         heavy = {
             index + first
             for each in (totals, longest)
@@ -214,6 +222,9 @@ class Workload:
             # With no rehearsal, the first step's batch never meets the optimizer's state.
             typical, worst = 0, [index + 1 for index in _heaviest(figures[1:])]
         held_out = None if self.held_out is None or quick else packed(self.held_out, 0)
+        if self.schedule.copies > 1:
+            # Reading the prompts to sample from holds no more than scoring this would.
+            held_out = [every[worst[0]]]
         if quick:
             typical, worst = worst[0], []
         multiples = count * mean / figures[typical, :4]
@@ -230,6 +241,13 @@ class Workload:
         )
 
 
+def forked(sides: Ints, is_one_for_both: bool = False) -> Ints:
+    """The sizes of preference pairs, from those of their sides in turn."""
+    first, second = (sides, sides) if is_one_for_both else (sides[::2], sides[1::2])
+    trained = first[:, 2], second[:, 2]
+    return np.stack([first[:, 0] + trained[1], first[:, 1], sum(trained), np.maximum(*trained)], axis=1)
+
+
 def _heaviest(figures: np.ndarray) -> list[int]:
     """Memory follows tokens. Attention, the loss, an encoder or a decoder can still peak on another batch."""
     worst = [int(np.lexsort((figures[:, 2], figures[:, 3]))[-1])]
@@ -242,12 +260,18 @@ def _heaviest(figures: np.ndarray) -> list[int]:
 
 def _padding(sizes: Ints, kernel: str) -> tuple[int, int, int]:
     """Several short examples can hold more inside attention than one long one, which goes in blocks."""
+    is_forked, sizes = sizes.shape[1] > 3, unforked(sizes)
     sources, targets = sizes[:, 1], sizes[:, 0] - sizes[:, 1]
     pairs = [(targets, targets), (sources, sources), (targets, sources)][: 3 if sources.any() else 1]
     slots, scores = zip(*(padded_sizes(*pair, kernel) for pair in pairs), strict=True)
     # Some models embed padded rows, which matters only where nearly all of them is padding.
     rows = len(sizes) * int(sources.max() + targets.max())
-    return sum(slots), sum(scores), rows * (rows > 8 * int(sizes[:, 0].sum()))
+    # Attention gives each answer of a pair its own copy of the prompt.
+    return (
+        max(sum(slots), is_forked * int(sizes[:, 0].sum())),
+        sum(scores),
+        rows * (rows > 8 * int(sizes[:, 0].sum())),
+    )
 
 
 def _rectangles(frame: Frame, kernel: str) -> tuple[int, int, int]:
@@ -262,6 +286,10 @@ def _rectangles(frame: Frame, kernel: str) -> tuple[int, int, int]:
 
 def _measure(sizes: Ints, padded: bool, shared: int = 0) -> tuple[float, ...]:
     """Tokens, trained tokens, attention scores, tokens weighted by their memory, and those of each stack."""
+    if sizes.shape[1] > 3:
+        sides = _measure(unforked(sizes), padded)
+        once = sides if padded else _measure(sizes[:, :3], padded, shared)
+        return *once[:2], sides[2], *once[3:]
     sources, targets, trained = sizes[:, 1], sizes[:, 0] - sizes[:, 1], sizes[:, 2]
     if padded:
         sources, targets = np.full_like(sources, sources.max()), np.full_like(targets, targets.max())

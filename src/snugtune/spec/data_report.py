@@ -4,6 +4,7 @@ from pydantic import Field
 
 from snugtune.spec.base import Spec
 from snugtune.spec.findings import Finding
+from snugtune.spec.job import Objective
 
 
 class Segment(Spec):
@@ -11,6 +12,8 @@ class Segment(Spec):
 
     text: str
     trained: bool
+    # Whether training makes them less likely.
+    is_rejected: bool = False
 
 
 class ShownExample(Spec):
@@ -18,6 +21,8 @@ class ShownExample(Spec):
 
     context: str
     trained: str
+    # The answer that DPO or KTO trains away from.
+    rejected: str | None = None
     segments: tuple[Segment, ...] = Field(default=(), exclude=True)
 
 
@@ -33,6 +38,7 @@ class DataReport(Spec):
     """The counts describe the training data before its split. Excluded fields serve the terminal alone."""
 
     shape: str
+    objective: Objective = "sft"
     examples: int
     # Split off from `examples`, or read from a validation file of their own.
     held_out: int

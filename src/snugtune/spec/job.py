@@ -14,6 +14,7 @@ from snugtune.spec.units import parse_duration
 MOST_STEPS = 10**9
 Count = Annotated[int, Field(ge=1, le=MOST_STEPS)]
 Share = Annotated[float, Field(ge=0, lt=1)]
+Objective = Literal["sft", "dpo", "kto", "grpo"]
 Language = Annotated[str, Field(pattern=r"^[\w -]{1,40}$")]
 
 
@@ -59,6 +60,16 @@ class Job(Spec):
     # Training rows that are kept for a sweep to choose on, apart from those that are held out for the verdict.
     set_aside: Count | None = None
     split: Literal["hash", "shuffle"] = "hash"
+
+    # The objective. "auto" goes by the data's shape, and a run records what that gave.
+    objective: Objective | Literal["auto"] = "auto"
+    beta: Annotated[float, Field(ge=0, le=1000)] | None = None
+    preference_loss: Literal["sigmoid", "ipo", "normalized"] | None = None
+    sft_weight: Annotated[float, Field(ge=0, le=1000)] | None = None
+    undesirable_weight: Annotated[float, Field(gt=0, le=1000)] | None = None
+    # A built-in one's name, or FILE.py:FUNCTION.
+    reward: Annotated[str, Field(min_length=1)] | None = None
+    generations: Annotated[int, Field(ge=2, le=1024)] | None = None
 
     # What is trained
     method: Literal["lora", "full", "galore"] = "lora"
@@ -106,6 +117,10 @@ class Job(Spec):
     @property
     def sources(self) -> tuple[str, ...]:
         return (self.data,) if isinstance(self.data, str) else self.data or ()
+
+    @property
+    def is_supervised(self) -> bool:
+        return self.objective in ("auto", "sft")
 
     @property
     def lora_scale(self) -> float:

@@ -55,6 +55,9 @@ def read_job_file(path: Path) -> dict[str, Any]:
     if version == 1 and "setup" in settings:
         # A run wrote it, and must keep the rows that it held out.
         settings.setdefault("split", "shuffle")
+    if "setup" in settings:
+        # A run that names no objective is from when labelled rows were trained on as examples to imitate.
+        settings.setdefault("objective", "sft")
     # A path is looked for beside the job file first, and then from the working folder.
     return settings | {key: _located(settings[key], path.parent) for key in _PATH_KEYS if key in settings}
 

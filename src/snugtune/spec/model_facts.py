@@ -1,5 +1,7 @@
 """What the data layer must know about a model, read from its config alone."""
 
+from typing import Any
+
 from snugtune.spec.base import Spec
 
 
@@ -16,3 +18,9 @@ class ModelFacts(Spec):
     end_ids: tuple[int, ...] = ()
     # Those of them that its makers chose, as against the default of its kind of config.
     chosen_end_ids: tuple[int, ...] = ()
+
+    def room_to_answer(self, prompt_length: Any) -> Any:
+        """For one length or an array of them. Only a learned table of positions has a hard end."""
+        if not (self.positions_are_learned and self.max_positions):
+            return 2**62
+        return self.max_positions - (1 if self.is_seq2seq else prompt_length)

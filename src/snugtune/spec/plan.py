@@ -52,6 +52,8 @@ class Plan(Spec):
     seconds: float | None = None
     seconds_range: tuple[float, float] | None = None
     tokens_per_second: float | None = None
+    # Under DPO and KTO, for the starting model to score the answers before the first step.
+    reference_seconds: float = 0.0
     # The traced tensors at their peak, and what a trace cannot see. Together they make `peak_bytes`.
     memory: dict[str, int] = {}
     modelled: dict[str, int] = {}

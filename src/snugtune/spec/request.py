@@ -31,6 +31,7 @@ _SUPERSEDES = {
     ),
     "rslora": ("alpha",),
     "data": ("weights", "encoding"),
+    "objective": ("beta", "preference_loss", "sft_weight", "undesirable_weight", "reward", "generations"),
     "eval_data": ("eval", "held_out"),
     "held_out": ("eval", "eval_data"),
     "eval": ("eval_data", "held_out"),

@@ -110,7 +110,11 @@ class TrainResult(Spec):
     steps: int
     tokens: int
     train_seconds: float
+    # Under DPO and KTO, the time that the starting model took to score the answers before the first step.
+    reference_seconds: float = 0.0
     losses: tuple[float, ...]
+    # Under GRPO, the mean reward of each step's answers.
+    rewards: tuple[float, ...] = ()
     # Steps whose gradients overflowed fp16, and which therefore changed nothing.
     skipped_steps: int
     peak_bytes: int
@@ -133,6 +137,7 @@ Phase = Literal[
     "identifying",
     "loading",
     "rehearsing",
+    "scoring",
     "training",
     "saving",
     "evaluating",
@@ -163,6 +168,11 @@ class Event(Spec):
     lr: float | None = None
     grad_norm: float | None = None
     skipped: bool | None = None
+    # Of a step's own rows, under the objectives that have them.
+    preference_accuracy: float | None = None
+    margin: float | None = None
+    reward: float | None = None
+    answer_tokens: float | None = None
     memory_bytes: int | None = None
 
 

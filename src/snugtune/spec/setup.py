@@ -95,6 +95,9 @@ class Setup(Spec):
     # Whether a streamed layer keeps all but its experts on the device.
     stream_experts_only: bool = False
     update_in_backward: bool = False
+    # Under GRPO, the answers that are decoded at once, and whether their steps are replayed as CUDA graphs.
+    sampled_rows: Natural = 0
+    sampling_graphs: bool = False
     # On a CPU, whether the heap has room to keep freed memory for reuse, or must give it back near the peak.
     allocator: Literal["reuse", "lean"] = "reuse"
     # The stock path's own switches, for reproducing other scripts.

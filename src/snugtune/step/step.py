@@ -37,7 +37,7 @@ class Step:
     ) -> Tensor:
         """The loss for each trained token, and the norm of its scaled gradient.
 
-        `trained` counts the whole step's tokens, where these batches are only one process's share of it.
+        `trained` is the objective's count for the whole step, where these batches are only one process's share of it.
         """
         self._lr, trained = lr, trained or sum(map(self.network.objective.count, batches))
         passes = self.framed.accumulate if self.framed else partial(self._plain_passes, seed=seed)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from snugtune.data.objective import with_objective
 from snugtune.data.sources import open_parts
 from snugtune.inference.saved import Saved
 from snugtune.models.adapter import starting_source
@@ -17,7 +18,9 @@ from snugtune.spec.job import Job
 def open_model(job: Job, checks_base: bool = False) -> tuple[Job, ModelSource]:
     """The job names a commit from here on. `checks_base` reads the weights that an earlier run started from."""
     job = from_earlier_run(job, checks_base)
-    source = starting_source(job)
+    source, dropout = starting_source(job), job.dropout
+    if (job := with_objective(job)).dropout != dropout:
+        source = starting_source(job.model_copy(update={"revision": source.commit}))
     return with_model_defaults(job.model_copy(update={"revision": source.commit}), source), source
 
 

@@ -8,14 +8,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from snugtune.data.corpus import Corpus
-from snugtune.data.packing import Batch, Ints, share_of
-from snugtune.data.schedule import Schedule
 from snugtune.spec.errors import OverflowedError, SnugtuneError
 from snugtune.spec.job import MOST_STEPS
 from snugtune.step.engines.engine import Engine
 from snugtune.step.recipe import resized_learning_rate
 from snugtune.trainer.pacing import Pacer
+from snugtune.step.recipe import learning_rate
+from snugtune.trainer.feeds.feed import Feed
 from snugtune.trainer.progress import Progress
 from snugtune.trainer.state import Order, RunState
 
@@ -24,21 +23,20 @@ class UnsoundStepError(SnugtuneError):
     pass
 
 
-def train_steps(
-    engine: Engine, corpus: Corpus, schedule: Schedule, state: RunState, progress: Progress, order: Order
-) -> Iterator[None]:
-    """Goes on from `state`, keeps it up to date, and yields after each step."""
+def train_steps(feed: Feed, progress: Progress) -> Iterator[None]:
+    """Goes on from the feed's state, keeps it up to date, and yields after each step."""
+    engine, schedule, state, order = feed.engine, feed.workload.schedule, feed.state, feed.order
     job = engine.network.runtime.job
     state.resized = state.resized or job.sizings or {0: schedule.steps}
     pacer = order.deadline and Pacer(order.deadline, engine.group)
     for number, rows in itertools.islice(enumerate(replace(schedule, steps=MOST_STEPS)), state.steps, None):
         if state.is_at_end or number >= (order.pause_at or math.inf):
             return
-        tokens, _, trained = corpus.sizes[rows].sum(0).tolist()
         lr = resized_learning_rate(job, number, state.resized)
         # From the step's number alone, so that no step depends on how much randomness earlier ones used.
         seed = int(np.random.default_rng([job.seed, number, 1]).integers(2**62))
-        update = engine.take(list(own_batches(engine, corpus, rows, is_step=True)), trained, lr, seed)
+        lesson = feed.lesson(rows, seed)
+        update = engine.take(lesson.batches, lesson.divisor, lr, seed)
         if not update.is_sound:
             message = f"The loss or its gradient is not finite at step {number + 1}."
             is_overflow = engine.network.runtime.setup.dtype == "fp16" and not math.isfinite(update.loss)
@@ -48,23 +46,18 @@ def train_steps(
         state.losses.append(update.loss)
         if pacer:
             planned = state.resized[max(state.resized)]
-            if (steps := pacer.steps_in_all(state.steps, planned)) != planned:
+            if (steps := min(pacer.steps_in_all(state.steps, planned), feed.most_steps)) != planned:
                 state.resized = state.resized | {state.steps: steps}
             state.spent_seconds = pacer.spent_seconds
         if state.is_at_end:
             engine.network.runtime.device.synchronize()
-        state.tokens += tokens
+        state.tokens += lesson.tokens
         state.skipped_steps += update.is_skipped
         norm = None if update.is_skipped else update.gradient_norm
-        progress.step_done(loss=update.loss, lr=lr, grad_norm=norm, skipped=update.is_skipped)
+        progress.step_done(
+            loss=update.loss, lr=lr, grad_norm=norm, skipped=update.is_skipped, **feed.after_step()
+        )
         yield
-
-
-def own_batches(engine: Engine, corpus: Corpus, rows: Ints, is_step: bool = False) -> Iterator[Batch]:
-    """Only a step's rows share their prefix: attention copies it for each, and other rows may be any number."""
-    setup, group = engine.network.runtime.setup, engine.group
-    limit = 2**62 if is_step and setup.update_in_backward else setup.micro_batch_tokens
-    return share_of(corpus, rows, limit, setup.pads, group.rank, group.size, setup.shared_prefix * is_step)
 
 
 def _likely_cause(engine: Engine, state: RunState) -> str:

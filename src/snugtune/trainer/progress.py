@@ -40,7 +40,7 @@ class Progress:
             self._tokens_per_layer = tokens / max(1, len(layers)) / (1 + _BACKWARD_WEIGHT)
 
         def passed(_layer: Any, _inputs: Any, output: Any) -> None:
-            self._advance(1)
+            self._advance(1 if network.training else 0)
             hidden = output[0] if isinstance(output, tuple) else output
             if isinstance(hidden, Tensor) and hidden.requires_grad:
                 hidden.register_hook(lambda _: self._advance(_BACKWARD_WEIGHT))

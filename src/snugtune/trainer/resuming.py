@@ -69,7 +69,15 @@ def find_resume_point(
 def stamp_of(data: Prepared) -> DataStamp:
     digest = hashlib.sha256()
     for corpus in filter(None, (data.train, data.held_out)):
-        for array in (corpus.tokens, corpus.trained, corpus.offsets, corpus.source_lengths, corpus.rows):
+        feedback = (each for each in (corpus.forks, corpus.is_bad) if each is not None)
+        for array in (
+            corpus.tokens,
+            corpus.trained,
+            corpus.offsets,
+            corpus.source_lengths,
+            corpus.rows,
+            *feedback,
+        ):
             # In pieces, since a mapped array may not be contiguous.
             for start in range(0, len(array), 2**20):
                 digest.update(array[start : start + 2**20].tobytes())
@@ -88,6 +96,8 @@ def as_it_began(request: Request, earlier: Request) -> Request:
         changes["revision"] = earlier.job.revision
     if "split" not in job.model_fields_set:
         changes["split"] = earlier.job.split
+    if job.objective == "auto" and earlier.job.objective == "sft":
+        changes["objective"] = "sft"
     if job.template_date is None:
         changes["template_date"] = earlier.job.template_date
     settled = ("max_length", "max_target_length", "targets", "set_aside")

@@ -24,6 +24,7 @@ from snugtune.spec.job import MOST_STEPS, Job
 from snugtune.spec.plan import Plan
 from snugtune.spec.setup import DTYPE_BYTES
 from snugtune.spec.units import format_duration
+from snugtune.trainer.feeds.preferences import STRETCH
 from snugtune.trainer.pacing import Deadline
 
 # Answers get at most these shares of the time: for rows that were split off, and for those of --eval-data.
@@ -61,6 +62,12 @@ def sized_to_time(
         most = Schedule.of(job.model_copy(update={"time": None}), problem.workload.schedule.examples).steps
     if spent_seconds is None:
         training = (left - ending - _loading_seconds(problem)) / runs
+        if plan.seconds and plan.reference_seconds:
+            # Each step of the first epoch has its rows scored beforehand.
+            schedule = problem.workload.schedule
+            epoch = math.ceil(schedule.examples / schedule.batch_size)
+            scoring = plan.reference_seconds / min(plan.steps, epoch)
+            training -= scoring * min(epoch, STRETCH * training / (_step_seconds(plan) + STRETCH * scoring))
         problem, plan = _with_steps_for(training, most, problem, plan)
         plan = _explained(plan, problem, ending, most, is_late=training < _step_seconds(plan))
     deadline = Deadline(

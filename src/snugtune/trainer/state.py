@@ -29,9 +29,11 @@ class RunState(BaseModel):
     # Format 1 has none.
     base: BaseIdentity | None = None
     losses: list[float] = []
+    rewards: list[float] = []
     tokens: int = 0
     skipped_steps: int = 0
     seconds: float = 0.0
+    reference_seconds: float = 0.0
     # fp16's loss scale, and the steps since it last fell.
     loss_scale: tuple[float, int] | None = None
     held_out_losses: dict[int, float] = {}
@@ -60,7 +62,9 @@ class RunState(BaseModel):
             steps=self.steps,
             tokens=self.tokens,
             train_seconds=self.seconds,
+            reference_seconds=self.reference_seconds,
             losses=tuple(self.losses),
+            rewards=tuple(self.rewards),
             skipped_steps=self.skipped_steps,
             peak_bytes=self.peak_bytes,
             plan=plan,

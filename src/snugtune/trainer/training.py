@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from snugtune.data.prepare import Prepared, prepare
+from snugtune.data.rewards.reward import Reward
 from snugtune.inference.evaluation.after_training import evaluate_after_training
 from snugtune.inference.evaluation.metrics import load_metrics
 from snugtune.models.generation_config import check_generation_config
@@ -74,6 +75,9 @@ def _train_in(
     earlier = Request.of(folder.path / "job.yaml", {}) if folder.holds_run else None
     request = as_it_began(request, earlier) if earlier else request
     job, source = open_model(request.job, checks_base=True)
+    if job.objective == "grpo":
+        # So that one which is missing or cannot be loaded costs no waiting.
+        Reward(job.reward)
     emit("stage", phase="reading", stage="Reading the data")
     data = prepare(job, source.facts)
     check_generation_config(source, data.stop_ids)

@@ -2,13 +2,11 @@
 
 import math
 
-from snugtune.data.corpus import Corpus
 from snugtune.data.schedule import Checks
 from snugtune.spec.findings import Finding
 from snugtune.spec.results import Emit
-from snugtune.step.engines.engine import Engine
 from snugtune.trainer.checkpointer import Checkpointer
-from snugtune.trainer.loop import own_batches
+from snugtune.trainer.feeds.feed import Feed
 from snugtune.trainer.state import RunState
 
 # The last model stands unless it is this much worse, since a sample of rows cannot tell closer ones apart.
@@ -18,16 +16,15 @@ _CLEARLY_WORSE = 1.02
 class Validation:
     def __init__(
         self,
-        engine: Engine,
-        held_out: Corpus,
+        feed: Feed,
         checks: Checks,
         state: RunState,
         checkpointer: Checkpointer,
         emit: Emit,
     ) -> None:
-        self._engine, self._held_out, self._checks = engine, held_out, checks
+        self._engine, self._feed, self._checks = feed.engine, feed, checks
         self._state, self._checkpointer, self._emit = state, checkpointer, emit
-        self._job = engine.network.runtime.job
+        self._job = feed.engine.network.runtime.job
 
     @property
     def has_stalled(self) -> bool:
@@ -39,8 +36,9 @@ class Validation:
         state, rows = self._state, self._checks.rows
         if state.steps % self._checks.every and not is_last:
             return
-        total = self._engine.summed_loss(own_batches(self._engine, self._held_out, rows))
-        loss = total / int(self._held_out.sizes[rows, 2].sum())
+        assert self._feed.data.held_out is not None
+        total, count = self._feed.loss_sums(self._feed.data.held_out, rows)
+        loss = total / count
         if not math.isfinite(loss):
             # The next step meets the same fault, and tells its cause.
             return

@@ -10,6 +10,7 @@ import torch
 from snugtune.data.frames import Frame
 from snugtune.data.packing import Batch
 from snugtune.data.prepare import Prepared
+from snugtune.data.rewards.reward import RewardError
 from snugtune.machine.budget import Budget, is_out_of_memory
 from snugtune.models.assemble import assemble
 from snugtune.models.checking import check_backbone
@@ -25,11 +26,13 @@ from snugtune.spec.findings import Finding
 from snugtune.spec.results import Emit
 from snugtune.step.engines.building import build_engine
 from snugtune.step.engines.engine import Engine
-from snugtune.step.engines.group import Fetch, Group
+from snugtune.step.engines.group import LONG_PATIENCE_SECONDS, Fetch, Group
 from snugtune.step.graphs.capturing import drop_graphs, use_graphs
 from snugtune.trainer.checkpointer import Checkpointer
 from snugtune.trainer.checkpoints import Checkpoints
 from snugtune.trainer.draft import finishing
+from snugtune.trainer.feeds.choosing import FEEDS
+from snugtune.trainer.feeds.feed import Feed
 from snugtune.trainer.loop import UnsoundStepError, train_steps
 from snugtune.trainer.progress import Progress
 from snugtune.trainer.signals import stop_requests
@@ -74,16 +77,19 @@ class Worker:
                 with self._group.patient_for(5 * self._patience):
                     engine.rehearse(map(sample.batch, sample.worst), sample.accumulates)
                 self._tell_of_kernels()
+            feed = FEEDS[order.job.objective](engine, self._data, self._workload, order, state, self._emit)
+            with self._group.patient_for(LONG_PATIENCE_SECONDS):
+                feed.begin()
             if order.start_from:
                 engine.restore(self._checkpoints.tensors(order.start_from))
                 engine.scale.value, engine.scale.good_steps = state.loss_scale or (engine.scale.value, 0)
             with stop_requests() as signals:
                 self._emit("stage", phase="training", stage="Training")
                 checkpointer = Checkpointer(engine, order, state, self._emit)
-                self._train(engine, checkpointer, state, budget, signals)
+                self._train(feed, checkpointer, budget, signals)
                 self._tell_of_kernels()
                 if order.pause_at:
-                    return paused(engine, self._data, state, checkpointer, signals)
+                    return paused(feed, checkpointer, signals)
                 self._emit("stage", phase="saving", stage="Saving")
                 engine.optimizer.states.clear()
                 if engine.framed:
@@ -132,18 +138,14 @@ class Worker:
             check_backbone(engine.network, data.train)
         return engine
 
-    def _train(
-        self, engine: Engine, checkpointer: Checkpointer, state: RunState, budget: Budget, signals: list[int]
-    ) -> None:
-        data, group = self._data, self._group
+    def _train(self, feed: Feed, checkpointer: Checkpointer, budget: Budget, signals: list[int]) -> None:
+        engine, state, data, group = feed.engine, feed.state, self._data, self._group
         progress = Progress(self._emit, budget, state, group)
         checks = self._workload.checks(self._order.job)
         validation = (
-            Validation(engine, data.held_out, checks, state, checkpointer, self._emit)
-            if data.held_out and checks
-            else None
+            Validation(feed, checks, state, checkpointer, self._emit) if data.held_out and checks else None
         )
-        steps = train_steps(engine, data.train, self._workload.schedule, state, progress, self._order)
+        steps = train_steps(feed, progress)
         try:
             with progress.following(engine.network), group.patient_for(self._patience):
                 for _ in () if validation and validation.has_stalled else steps:
@@ -158,12 +160,13 @@ class Worker:
                         )
                     if validation and validation.has_stalled:
                         break
-        except (UnsoundStepError, OverflowedError) as error:
+        except (UnsoundStepError, OverflowedError, RewardError) as error:
             self._rescue(engine, checkpointer)
             kept = f" The state of step {checkpointer.saved_step} is in {self._checkpoints.path}." * bool(
                 checkpointer.saved_step
             )
-            raise type(error)(error.message + kept, error.fix) from None
+            go_on = f" {self._how_to_go_on(checkpointer)}" * isinstance(error, RewardError)
+            raise type(error)(error.message + kept, error.fix + go_on) from None
         except (RuntimeError, MemoryError) as error:
             # Other processes would be waiting in the middle of the step.
             if is_out_of_memory(error) and group.size == 1:
@@ -182,7 +185,9 @@ class Worker:
             checkpointer.save()
 
     def _how_to_go_on(self, checkpointer: Checkpointer) -> str:
-        return f"To go on from step {checkpointer.saved_step}, run: snugtune train {self._order.out} --resume"
+        reward = self._order.job.reward
+        again = f" --reward {reward}" if reward and ".py:" in reward else ""
+        return f"To go on from step {checkpointer.saved_step}, run: snugtune train {self._order.out} --resume{again}"
 
     def _save(self, engine: Engine, checkpointer: Checkpointer, state: RunState) -> None:
         out, failure = Path(self._order.out), ""

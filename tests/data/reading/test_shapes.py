@@ -125,20 +125,11 @@ def test_broken_conversations(save, refusal, messages, reason):
         ({"question": "q", "choices": ["x", "y"], "answer": 1}, ('q\n\n["x", "y"]', "1")),
         ({"pair": {"left": "q", "right": ["a"]}}, ("q", "a")),
         ({"poem": "t"}, "t"),
-        ({"system": "s", "question": "q", "chosen": "a", "rejected": "b"}, ("s", "q", "a")),
-        ({"prompt": "q", "chosen": [ASK, REPLY], "rejected": [ASK, REPLY]}, ("q", "a")),
-        ({"input": {"messages": [ASK]}, "preferred_output": [REPLY], "non_preferred_output": []}, ("q", "a")),
-        (
-            {"conversations": [{"from": "human", "value": "q"}], "chosen": REPLY, "rejected": REPLY},
-            ("q", "a"),
-        ),
-        ({"chosen": "t", "rejected": "u"}, "t"),
     ],
 )
 def test_suggested_flags_work(save, texts, refusal, pasted, row, example):
     path = save("rows.jsonl", [row, row])
     error = refusal(path)
-    assert ("preference pairs" in error.message) == any("chosen" in key or "preferred" in key for key in row)
     assert texts(path, **pasted(error.fix)) == [example] * 2
 
 

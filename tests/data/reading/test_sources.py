@@ -246,5 +246,5 @@ def test_every_wild_file_is_read_or_gets_flags_that_work(shared, texts, pasted):
         except InputError as error:
             counts[path.name] = len(texts(path, **pasted(error.fix)))
             flagged.append(path.name)
-    assert flagged == ["e2e_mr_ref.csv", "orca_preference_pairs.jsonl"]
+    assert flagged == ["e2e_mr_ref.csv"]
     assert list(counts.values()) == [60, 60, 40, 60, 60, 40, 20, 40, 60, 60, 11]

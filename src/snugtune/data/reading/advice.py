@@ -56,23 +56,6 @@ def ambiguous(name: str, columns: list[str], sample: list[Fields]) -> InputError
     return InputError(message, f"Say which they are, for example: {suggestion}")
 
 
-def preference_pairs(name: str, columns: list[str], sample: list[Fields]) -> InputError:
-    chosen, rejected = (names.named(columns, side)[0] for side in (names.CHOSEN, names.REJECTED))
-    rest = [column for column in columns if column not in (chosen, rejected)]
-    paths = [path for path in _candidates(columns, sample) if names.fold(_top(path)) in map(names.fold, rest)]
-    chats = [path for path in paths if any(as_turns(Field.parse(path).find(row)) for row in sample)]
-    prompt = chats[:1] or _under(paths, names.PROMPT) + _under(paths, names.CONTEXT)
-    prompt = prompt or [path for path in paths if names.fold(path) not in names.SYSTEM][:1]
-    if len(as_turns(sample[0].get(chosen)) or ()) > 1 and not chats:
-        # The chosen side is a whole conversation.
-        prompt = []
-    return InputError(
-        f"{name} holds preference pairs: a better answer in {chosen!r} and a worse one in {rejected!r}. "
-        "They are made for methods such as DPO, and snugtune trains on answers to imitate.",
-        f"To train on the chosen side only, add: {flags(prompt, spelled(chosen, columns))}",
-    )
-
-
 def _candidates(columns: list[str], sample: list[Fields]) -> list[str]:
     """Template fields that reach text in some sampled row, ids and the like left out if possible."""
     paths: dict[str, None] = {}
@@ -93,10 +76,6 @@ def _leaves(path: str, value: Any, depth: int) -> Iterator[str]:
         yield from _leaves(f"{path}[0]", value[0], depth + 1)
     elif value is not None:
         yield path
-
-
-def _top(path: str) -> str:
-    return Field.parse(path).steps[0]
 
 
 def _under(paths: list[str], known: frozenset[str]) -> list[str]:

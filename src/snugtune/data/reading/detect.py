@@ -6,6 +6,7 @@ from typing import Any
 
 from snugtune.data.reading import advice, names
 from snugtune.data.reading.container import Container, Fields
+from snugtune.data.reading.feedback import Pairs, Prompts
 from snugtune.data.reading.json_values import unpacked
 from snugtune.data.reading.languages import language, task_prefix
 from snugtune.data.reading.messages import as_turns, truth
@@ -56,8 +57,10 @@ def are_equal(row: Fields, columns: list[str]) -> bool:
     return all(names.lookup(row, each) == names.lookup(row, columns[0]) for each in columns[1:])
 
 
-def detect(sample: Sample, prompt: Template | None, response: Template | None) -> Shape:
-    shape = _from_templates(sample, prompt, response) if prompt or response else _detected(sample)
+def detect(sample: Sample, prompt: Template | None, response: Template | None, objective: str) -> Shape:
+    shape = None if response else _pairs(sample, prompt) or (objective == "grpo" and _prompts(sample, prompt))
+    shape = shape or (_from_templates(sample, prompt, response) if prompt or response else _detected(sample))
+    shape.objective = objective
     for column in names.named(sample.columns, names.LABEL) if isinstance(shape, Chat | Exchange) else ():
         # Beside columns that the user chose, 0 and 1 may well be classes.
         labels = sample.values(Field.column(column))
@@ -71,12 +74,53 @@ def detect(sample: Sample, prompt: Template | None, response: Template | None) -
 
 
 def _detected(sample: Sample) -> Shape:
-    if names.named(sample.usual, names.CHOSEN) and names.named(sample.usual, names.REJECTED):
-        raise advice.preference_pairs(sample.container.name, sample.columns, sample.rows)
     shape = _trees(sample) or _chat(sample) or _translation(sample) or _exchange(sample) or _text(sample)
     if shape is None:
         raise advice.ambiguous(sample.container.name, sample.columns, sample.rows)
     return shape
+
+
+def _pairs(sample: Sample, prompt: Template | None) -> Shape | None:
+    found = [names.named(sample.usual, side)[:1] for side in (names.CHOSEN, names.REJECTED)]
+    if not all(found):
+        return None
+    sides = [Field.column(column) for (column,) in found]
+    is_whole = sample.mostly(
+        sides[0], lambda value: len(turns := as_turns(value) or []) > 1 and _asks(turns[0])
+    )
+    asking, add_context = _asking(sample, prompt, [each for each in sample.usual if [each] not in found])
+    # Whole conversations hold their own prompt, which a column of text only repeats.
+    return Pairs(None if is_whole and add_context else asking, sides, sample.columns, add_context=add_context)
+
+
+def _prompts(sample: Sample, prompt: Template | None) -> Shape | None:
+    """Only where no column holds an answer."""
+    asking, add_context = _asking(sample, prompt, sample.usual)
+    if asking is None or _answer(sample, sample.usual) or _trees(sample) or _translation(sample):
+        return None
+    turns = asking.only_field
+    if turns and sample.mostly(turns, lambda value: as_turns(value) and _ends_in_answer(value)):
+        return None
+    return Prompts(asking, sample.columns, add_context=add_context)
+
+
+def _asking(sample: Sample, prompt: Template | None, columns: list[str]) -> tuple[Template | None, bool]:
+    """The prompt, and whether it is a column of text that context columns are added to."""
+    for field in prompt.fields if prompt else ():
+        _check_field(sample, "--prompt", field)
+    # OpenAI's form has its messages inside `input`.
+    fields = (
+        field
+        for each in columns
+        for field in (Field.column(each), Field(f"{each}.messages", (each, "messages")))
+    )
+    turns = next(
+        (each for each in fields if sample.mostly(each, lambda v: as_turns(v) and not _ends_in_answer(v))),
+        None,
+    )
+    if given := prompt or (turns and Template(turns)):
+        return given, False
+    return _prompt(sample, columns), True
 
 
 def _trees(sample: Sample) -> Shape | None:
@@ -111,9 +155,12 @@ def _chat(sample: Sample) -> Shape | None:
 
 
 def _ends_in_answer(value: Any) -> bool:
-    last = (as_turns(value) or [None])[-1]
-    speaker = names.first_of(last, "role", "from") if isinstance(last, dict) else None
-    return names.fold(str(speaker)) not in ("user", "human")
+    return not _asks((as_turns(value) or [None])[-1])
+
+
+def _asks(turn: Any) -> bool:
+    speaker = names.first_of(turn, "role", "from") if isinstance(turn, dict) else None
+    return names.fold(str(speaker)) in ("user", "human", "system")
 
 
 def _translation(sample: Sample) -> Shape | None:

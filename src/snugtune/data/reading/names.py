@@ -23,7 +23,9 @@ ANSWER = _words(
 CONTEXT = _words("input inputs inputtext context passage paragraph schema sqlcontext document article")
 # These are the prompt or the answer only when no column has a plainer name.
 WEAK_PROMPT = _words("source src sourcetext text sentence dialogue")
-WEAK_ANSWER = _words("summary highlights sql label sentiment intent translation ideal reference a")
+WEAK_ANSWER = _words(
+    "summary highlights sql label sentiment intent translation ideal reference groundtruth a"
+)
 SYSTEM = _words("system systemprompt systemmessage")
 HISTORY = _words("history")
 TOOLS = _words("tools functions")

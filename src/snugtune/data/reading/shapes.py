@@ -14,7 +14,7 @@ from snugtune.data.reading.limits import BadRow
 from snugtune.data.reading.messages import as_turns, finished, read_tools, read_turns, truth
 from snugtune.data.reading.tally import Tally
 from snugtune.data.reading.template import Field, Template
-from snugtune.data.records import Message, Record
+from snugtune.data.records import Message, Record, trained_from
 from snugtune.spec.using import PromptForm
 
 
@@ -27,6 +27,9 @@ class Shape(ABC):
     sides: tuple[tuple[str, str], ...] = ()
     # The column that says whether a row's answer is a good one.
     label: str | None = None
+    has_pairs = False
+    # What the records are for.
+    objective = "auto"
 
     @abstractmethod
     def records(self, rows: Iterable[Fields], tally: Tally) -> Iterator[Record]:
@@ -40,8 +43,11 @@ class RowShape(Shape):
         for row in rows:
             try:
                 record = self.record(row, tally)
-                is_rejected = self.label and truth(names.lookup(row, self.label)) is False
-                yield replace(record, is_rejected=True) if is_rejected else record
+                is_good = truth(names.lookup(row, self.label)) if self.label else True
+                if is_good is None and self.objective == "kto":
+                    raise BadRow(f"its {self.label!r} is neither true nor false")
+                record = replace(record, row=row) if self.objective == "grpo" else record
+                yield replace(record, is_rejected=True) if is_good is False else record
             except BadRow as reason:
                 tally.broken(reason)
 
@@ -116,9 +122,7 @@ class Exchange(RowShape):
                 [each for each in asked if each["content"] not in said] + answered[:ends],
                 answered[ends:],
             )
-        messages = [
-            {**each, "weight": 0} if each["role"] == "assistant" else each for each in asked
-        ] + answered
+        messages = [*trained_from(asked, len(asked)), *answered]
         for column in names.named(others, names.HISTORY):
             if _is_filled(history := unpacked(row[column])):
                 messages = read_turns(history, tally) + messages

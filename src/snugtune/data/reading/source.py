@@ -29,6 +29,7 @@ class _Options:
     response: Template | None
     skip_bad_rows: bool
     encoding: str | None
+    objective: str
 
 
 class Source:
@@ -43,11 +44,12 @@ class Source:
         self._containers, self._options, self._open_held_out = containers, options, open_held_out
         self._twins: list[list[str]] = []
         sample = Sample(containers[0], self._sample_rows())
-        self._shape = detect(sample, options.prompt, options.response)
+        self._shape = detect(sample, options.prompt, options.response, options.objective)
         self._twins = sample.twins
         self._note_unused(sample)
         self.shape: str = self._shape.description
         self.prompt_form, self.sides = self._shape.prompt_form, self._shape.sides
+        self.has_pairs, self.has_labels = self._shape.has_pairs, self._shape.label is not None
         self.skipped: int = 0
         self.findings: list[Finding] = self._container_findings()
 
@@ -124,7 +126,8 @@ class Source:
         )
 
     def _note_unused(self, sample: Sample) -> None:
-        if self._shape.used is None or self._options.prompt or self._options.response:
+        options = self._options
+        if self._shape.used is None or options.prompt or options.response or options.objective == "grpo":
             return
         used = set(map(names.fold, self._shape.used))
         if unused := [column for column in sample.columns if names.fold(column) not in used]:
@@ -150,6 +153,7 @@ def open_source(
     response: str | None = None,
     skip_bad_rows: bool = False,
     encoding: str | None = None,
+    objective: str = "auto",
     part: Literal["train", "held_out"] = "train",
 ) -> Source:
     """Open a file, a folder or a hub data set, and detect its shape unless templates give it.
@@ -161,6 +165,7 @@ def open_source(
         None if response is None else Template.parse(response, "--response"),
         skip_bad_rows,
         encoding,
+        objective,
     )
     for flag, template, column in (
         ("prompt", options.prompt, "question"),

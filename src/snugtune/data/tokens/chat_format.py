@@ -44,6 +44,12 @@ class ChatFormat:
         """One text, or one for each answer where the template rewrites earlier turns."""
         return self._written(self._marked_texts, messages, tools, notice)
 
+    def as_asked(self, messages: Sequence[Message], tools: Tools) -> MarkedText:
+        """The prompt exactly as generation gives it, and after it the last turn's bare text."""
+        prompt = self.prompt(messages[:-1], tools)
+        text = prompt + as_cuts(self._shields[True](messages[-1]["content"])) + self.end_token
+        return MarkedText(text, ((len(prompt), len(text)),))
+
     def read(self, generated: str) -> tuple[str, str]:
         """The reasoning and the answer in what a model wrote, which may not have ended yet."""
         opens, closes, leads_on = self.traits.around_reasoning or (None, "", "")

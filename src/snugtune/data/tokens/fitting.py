@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from snugtune.data.corpus import Tokens
+from snugtune.data.tokens.forking import forked, read_lengths
 from snugtune.data.tokens.limits import Limits
 from snugtune.data.tokens.notices import counted
 from snugtune.data.tokens.store import Kind, Store, Writer, cached, key_of
@@ -15,8 +17,14 @@ from snugtune.spec.model_facts import ModelFacts
 
 _BATCH_ROWS = 64
 
-# Token ids, their loss mask, and how many of them are the source.
-Piece = tuple[NDArray[np.int32], NDArray[np.bool_], int]
+
+class Piece(NamedTuple):
+    ids: NDArray[np.int32]
+    trained: NDArray[np.bool_]
+    source_length: int = 0
+    # Where a preference pair's answers begin.
+    prompt_length: int = 0
+    fork: int = 0
 
 
 @dataclass(frozen=True)
@@ -36,11 +44,11 @@ def fit(
     drop_long: bool = False,
 ) -> Fitted:
     """`frame` counts the special tokens that the tokenizer puts before and after a text."""
-    table = whole.table
+    table, lengths = whole.table, read_lengths(whole.table)
     if limits.max_target_length is None:
-        too_long = table["length"] > limits.max_length
+        too_long = lengths > limits.max_length
     else:
-        targets = table["length"] - table["source_length"]
+        targets = lengths - table["source_length"]
         too_long = (table["source_length"] > limits.max_length) | (targets > limits.max_target_length)
     if not too_long.any():
         return Fitted(whole)
@@ -70,17 +78,35 @@ class _Cutter:
             rows: list[int] = []
             pieces: list[Piece] = []
             for row in range(first, min(first + _BATCH_ROWS, len(whole))):
-                tokens, trained = whole.example(row)
-                uncut = [(tokens, trained, int(whole.source_lengths[row]))]
-                pieces += self._pieces(row, tokens, trained) if too_long[row] else uncut
+                if not too_long[row]:
+                    places = self._whole.table[row][["source_length", "prompt_length", "fork"]].item()
+                    pieces.append(Piece(*whole.example(row), *places))
+                elif whole.forks is None:
+                    pieces += self._pieces(row, *whole.example(row))
+                else:
+                    pieces += self._both_sides(row, whole.sequences(row))
                 rows += [row] * (len(pieces) - len(rows))
             if pieces:
-                ids, masks, source_lengths = zip(*pieces, strict=True)
+                ids, masks, source_lengths, prompt_lengths, forks = zip(*pieces, strict=True)
                 table = self._whole.table[rows]
                 table["length"], table["source_length"] = list(map(len, ids)), source_lengths
+                table["prompt_length"], table["fork"] = prompt_lengths, forks
                 table["trained_count"] = list(map(np.count_nonzero, masks))
                 writer.add(np.concatenate(ids), np.concatenate(masks), table)
         return self._outcomes
+
+    def _both_sides(self, row: int, sides: list[Tokens]) -> Iterator[Piece]:
+        """Each is cut by itself. The row counts once, and only as dropped if nothing then tells the sides apart."""
+        cut = [piece for side in sides for piece in self._pieces(row, *side)]
+        outcomes = [name for name, rows in self._outcomes.items() if rows[-1:] == [row]]
+        for rows in self._outcomes.values():
+            while rows[-1:] == [row]:
+                rows.pop()
+        made = forked(cut[0][:2], cut[1][:2]) if len(cut) == 2 else None
+        for name in outcomes if made else [self._drop_as or "answer-cut-away"]:
+            self._outcomes[name].append(row)
+        if made:
+            yield Piece(*made[0], cut[0].source_length, *made[1:])
 
     def _pieces(self, row: int, tokens: NDArray[np.int32], trained: NDArray[np.bool_]) -> Iterator[Piece]:
         kind, limit = self._whole.table["kind"][row], self._limits.max_length
@@ -97,7 +123,7 @@ class _Cutter:
             # Losing only the newline after the last end token costs nothing.
             if trained[limit:].any():
                 self._outcomes["truncated"].append(row)
-            yield tokens[:limit], trained[:limit], 0
+            yield Piece(tokens[:limit], trained[:limit])
 
     def _windows(self, tokens: NDArray[np.int32]) -> Iterator[Piece]:
         """Each token is trained once. A window opens with the start token, or else the token before it."""
@@ -105,7 +131,7 @@ class _Cutter:
         for start in range(1, len(tokens), step):
             lead = tokens[0] if self._before else tokens[start - 1]
             window = np.concatenate([[lead], tokens[start : start + step]])
-            yield window, np.arange(len(window)) > 0, 0
+            yield Piece(window, np.arange(len(window)) > 0)
 
     def _cut_pair(self, row: int, tokens: NDArray[np.int32]) -> Piece:
         entry, limit = self._whole.table[row], self._limits.max_length
@@ -117,7 +143,7 @@ class _Cutter:
         kept_target = target[: self._limits.max_target_length]
         if len(kept_target) < len(target):
             self._outcomes["target-truncated"].append(row)
-        return (
+        return Piece(
             np.concatenate([source, kept_target]),
             np.arange(len(source) + len(kept_target)) >= len(source),
             len(source),
@@ -144,12 +170,12 @@ _OUTCOMES = {
 
 
 def _finding(outcome: str, rows: NDArray[Any], limits: Limits, model: ModelFacts, subject: str) -> Finding:
-    flag, limit, lengths = "--max-length", limits.max_length, rows["length"]
+    flag, limit, lengths = "--max-length", limits.max_length, read_lengths(rows)
     if outcome == "source-truncated":
         lengths = rows["source_length"]
     elif outcome == "target-truncated":
         flag, limit = "--max-target-length", limits.max_target_length or 0
-        lengths = rows["length"] - rows["source_length"]
+        lengths = lengths - rows["source_length"]
     is_document = outcome == "split-into-windows"
     count = f"{counted(len(rows), 'document' if is_document else 'example')} of {subject}"
     verb, line = "was" if len(rows) == 1 else "were", int(rows["line"][0])

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from snugtune.data.tokens.forking import read_lengths
 from snugtune.data.tokens.store import Kind
 from snugtune.spec.errors import InputError
 from snugtune.spec.findings import Finding
@@ -34,7 +35,7 @@ def check_limits(job: Job, model: ModelFacts) -> list[Finding]:
     given = {"--max-length": job.max_length}
     if model.is_seq2seq:
         given["--max-target-length"] = job.max_target_length
-    elif job.max_target_length is not None:
+    elif job.max_target_length is not None and job.objective != "grpo":
         message = (
             "--max-target-length is ignored: a causal model has one limit for prompt and answer together."
         )
@@ -74,7 +75,7 @@ def choose_limits(job: Job, model: ModelFacts, tables: list[NDArray[Any]]) -> Li
     keeps_whole = job.drop_long == "all" or not (job.max_length or target_limit)
     longest = np.ones(2, np.int64)
     for table in tables:
-        sizes = np.stack([table["source_length"], table["length"] - table["source_length"]])
+        sizes = np.stack([table["source_length"], read_lengths(table) - table["source_length"]])
         np.minimum(sizes, min(_DOCUMENT_WINDOW, most), out=sizes, where=table["kind"] == Kind.DOCUMENT)
         longest = np.maximum(
             longest, sizes.max(1, initial=1, where=(sizes <= most).all(0) | (not keeps_whole))

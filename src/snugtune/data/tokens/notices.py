@@ -47,7 +47,12 @@ _NOTICES: dict[str, tuple[Severity, str, str]] = {
     ),
     "no-prompt": ("note", "An assistant turn with nothing before it is not trained", ""),
     "nothing-to-train": ("warning", "Rows with no token to train on were dropped", ""),
-    "rejected-rows": ("warning", "Rows labelled false are bad answers, and were left out", ""),
+    "rejected-rows": (
+        "warning",
+        "Rows labelled false are bad answers, and were left out",
+        "--objective kto learns from them.",
+    ),
+    "same-answers": ("warning", "Pairs whose two answers are the same teach nothing, and were left out", ""),
     "untokenizable-rows": (
         "warning",
         "Rows that the chat template or the tokenizer refused were skipped",

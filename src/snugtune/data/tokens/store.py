@@ -35,12 +35,16 @@ class Kind(IntEnum):
 
 
 # `opening`, `content` and `group` are hashes: of the first question, the whole record and its group (or 0).
+# `prompt_length` and `fork` are 0 but in a preference pair: see `Corpus.forks`.
 ROW = np.dtype(
     [
         ("length", "<i4"),
         ("source_length", "<i4"),
         ("trained_count", "<i4"),
-        ("kind", "<i4"),
+        ("prompt_length", "<i4"),
+        ("fork", "<i4"),
+        ("kind", "<i2"),
+        ("is_bad", "<i2"),
         ("line", "<i8"),
         ("opening", "<i8"),
         ("content", "<i8"),
@@ -65,9 +69,10 @@ class Store:
     def corpus(self) -> Corpus:
         offsets = np.concatenate([[0], np.cumsum(self.table["length"], dtype=np.int64)])
         sources, counts = np.array(self.table["source_length"]), np.array(self.table["trained_count"])
-        return Corpus(
-            self.tokens, self.trained, offsets, sources, counts, np.arange(len(counts), dtype=np.int64)
-        )
+        table, rows = self.table, np.arange(len(counts), dtype=np.int64)
+        forks = np.stack([table["prompt_length"], table["fork"]], axis=1) if table["fork"].any() else None
+        is_bad = table["is_bad"] > 0 if table["is_bad"].any() else None
+        return Corpus(self.tokens, self.trained, offsets, sources, counts, rows, forks, is_bad)
 
 
 class Writer:

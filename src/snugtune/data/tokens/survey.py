@@ -55,7 +55,7 @@ class LossSurvey:
     def _texts(self, record: Record) -> Iterator[tuple[str, bool]]:
         if record.text is not None:
             yield record.text, True
-        for message in turns.as_plain_turns(record.messages, record.tools):
+        for message in turns.as_plain_turns((*record.messages, *record.rival), record.tools):
             is_answer = message["role"] == "assistant"
             markers = self._ends + turns.END_MARKERS * is_answer
             yield turns.without_end_marker(message["content"], markers), is_answer

@@ -58,7 +58,7 @@ def tokenize(encoder: Encoder, part: Part, job: Job, model: ModelFacts) -> Store
     """All of the part's examples, whole. The notes hold its `dropped` rows, `findings` and `ChatFormat.unwritten`."""
 
     def write(writer: Writer) -> dict[str, Any]:
-        maker = ExampleMaker(encoder, is_seq2seq=model.is_seq2seq, skip_bad_rows=job.skip_bad_rows)
+        maker = ExampleMaker(encoder, job, is_seq2seq=model.is_seq2seq)
         maker.write(part.source.records(), writer)
         noticed = maker.notices.findings()
         unknown = [finding for finding in noticed if finding.code == "unknown-tokens"]
@@ -66,7 +66,12 @@ def tokenize(encoder: Encoder, part: Part, job: Job, model: ModelFacts) -> Store
             finding.model_copy(update={"code": "lossy-tokenizer"}) for finding in unknown
         ]
         findings = [*part.source.findings, *lossy, *(each for each in noticed if each not in unknown)]
-        dropped = sum(map(maker.notices.count, ("nothing-to-train", "untokenizable-rows", "rejected-rows")))
+        dropped = sum(
+            map(
+                maker.notices.count,
+                ("nothing-to-train", "untokenizable-rows", "rejected-rows", "same-answers"),
+            )
+        )
         return {
             "unwritten": sorted(maker.chat.unwritten) if maker.chat else [],
             "dropped": part.source.skipped + dropped,
@@ -104,7 +109,7 @@ def _key(purpose: str, encoder: Encoder, parts: list[Part], job: Job, model: Mod
         purpose,
         # Findings quote the file's name.
         [(part.name, part.source.fingerprint) for part in parts],
-        (job.prompt, job.response, job.skip_bad_rows, job.repair_tokenizer),
+        (job.prompt, job.response, job.skip_bad_rows, job.repair_tokenizer, job.objective),
         (model.is_seq2seq, model.vocab_size),
         hashlib.sha256(rules.encode()).hexdigest(),
         (type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.chat_template, encoder.date),

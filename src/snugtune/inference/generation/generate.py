@@ -90,7 +90,7 @@ class Generator:
         )
 
     def _limit(self, prompt_length: int, most: int) -> int:
-        return min(most, room_to_answer(self.facts, prompt_length))
+        return min(most, self.facts.room_to_answer(prompt_length))
 
     def _groups(self, lengths: Ints, most: int, beams: int) -> Iterator[list[int]]:
         is_stock = not self.network.backbone.decodes
@@ -114,13 +114,6 @@ class Generator:
         if beams > 1:
             return search_beams(decoder, asked, self.stop_ids, beams, self.settings)
         return search_each(decoder, asked, self.stop_ids, on_token)
-
-
-def room_to_answer(facts: ModelFacts, prompt_length: int) -> int:
-    """Only a learned table of positions has a hard end."""
-    if not (facts.positions_are_learned and facts.max_positions):
-        return 2**62
-    return facts.max_positions - (1 if facts.is_seq2seq else prompt_length)
 
 
 def _streams(prompts: Sequence[Ints]) -> list[tuple[int, int]]:

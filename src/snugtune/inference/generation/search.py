@@ -1,8 +1,10 @@
 """Choosing tokens from a decoder's logits: greedily, by sampling, or by beam search."""
 
 import math
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,15 +32,23 @@ def chooser(decoding: Decoding, settings: Settings | None = None, stream: Sequen
     asked = decoding.model_dump(include={"top_p"}, exclude_none=True)
     warp = warpers({**(settings or {}), **asked, "temperature": max(float(decoding.temperature), 1e-6)})
 
-    def sample(logits_BV: Tensor) -> list[int]:
+    return _Sampler(warp, random)
+
+
+@dataclass(frozen=True)
+class _Sampler:
+    warp: Any
+    random: np.random.Generator
+
+    def __call__(self, logits_BV: Tensor, streams: Sequence[np.random.Generator] = ()) -> list[int]:
+        """With `streams`, each row draws from its own."""
         best_B1 = logits_BV.amax(1, keepdim=True)
         _require_finite(best_B1)
         # Less the best first, so that no temperature can make a logit overflow.
-        sums_BV = warp(None, logits_BV.sub_(best_B1)).softmax(1).cumsum_(1)
-        draws_B1 = torch.from_numpy(1 - random.random((len(sums_BV), 1), np.float32)).to(sums_BV.device)
+        sums_BV = self.warp(None, logits_BV.sub_(best_B1)).softmax(1).cumsum_(1)
+        draws = [each.random(1, np.float32) for each in streams or [self.random] * len(sums_BV)]
+        draws_B1 = torch.from_numpy(1 - np.array(draws)).to(sums_BV.device)
         return torch.searchsorted(sums_BV, draws_B1 * sums_BV[:, -1:])[:, 0].tolist()
-
-    return sample
 
 
 def _likeliest(logits_BV: Tensor) -> list[int]:
@@ -60,9 +70,19 @@ class Asked:
 def next_tokens(logits_BV: Tensor, asked: Sequence[Asked], answers: Sequence[list[int]]) -> list[int]:
     for logits_V, each, answer in zip(logits_BV, asked, answers, strict=True):
         each.rules.apply(logits_V, answer)
-    if asked[0].choose is _likeliest:
-        return _likeliest(logits_BV)
-    return [each.choose(logits_V[None])[0] for logits_V, each in zip(logits_BV, asked, strict=True)]
+    if samplers := [each.choose for each in asked if isinstance(each.choose, _Sampler)]:
+        return samplers[0](logits_BV, [each.random for each in samplers])
+    return asked[0].choose(logits_BV)
+
+
+def _start(decoder: Decoder | Replaying, prompts: Sequence[Ints]) -> Tensor:
+    """A prompt that is asked several times in a row is read once."""
+    is_new = [True, *(not np.array_equal(*pair) for pair in itertools.pairwise(prompts))]
+    logits_BV = decoder.start(list(itertools.compress(prompts, is_new)))
+    if all(is_new):
+        return logits_BV
+    decoder.keep(rows := (np.cumsum(is_new) - 1).tolist())
+    return logits_BV[rows]
 
 
 def search_each(
@@ -73,7 +93,7 @@ def search_each(
 ) -> list[list[int]]:
     """One sequence for each prompt, which leaves the batch when it ends. `on_token` hears of the first so far."""
     answers: list[list[int]] = [[] for _ in asked]
-    going, logits_BV = list(range(len(asked))), decoder.start([each.prompt for each in asked])
+    going, logits_BV = list(range(len(asked))), _start(decoder, [each.prompt for each in asked])
     while True:
         tokens = next_tokens(logits_BV, [asked[each] for each in going], [answers[each] for each in going])
         del logits_BV

@@ -13,6 +13,7 @@ from snugtune.models.runtime import Runtime
 from snugtune.models.traits import AttentionSite, Stream
 from snugtune.ops.attention.framed import Lengths
 from snugtune.ops.attention.kernels import Scoring
+from snugtune.ops.attention.layout import Repeats
 from snugtune.ops.attention.pattern import Pattern, PatternMaker
 
 IMPLEMENTATION = "snugtune"
@@ -71,7 +72,7 @@ def set_attention(model: Any, implementation: str) -> None:
 
 
 def patterns_of(
-    maker: PatternMaker, lengths: Mapping[Stream, Lengths], shared: int = 0
+    maker: PatternMaker, lengths: Mapping[Stream, Lengths], shared: Repeats = 0
 ) -> Callable[[AttentionSite], Pattern]:
     """One pattern for each kind of site, made when it is first needed."""
 

@@ -151,6 +151,7 @@ def save_usage(
     with as_os_error():
         data.tokenizer.save_pretrained(folder)
     limit = answer_limit(data.train) if data.is_chat else None
+    limit = data.max_target_length if data.report.objective == "grpo" else limit
     settings = source.generation
     if has_language_tokens(data.tokenizer):
         settings = settings | language_settings(source.config, Encoder(data.tokenizer).frame(as_target=True))

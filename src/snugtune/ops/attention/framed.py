@@ -51,4 +51,4 @@ class FramedGrouping(Grouping):
     def __init__(self, lengths: FramedLengths) -> None:
         self.shapes = [(len(lengths.shown_B), lengths.longest)]
         self._by_head, self._needs_gathers = False, len(lengths.spare_slots) > 0
-        self._gathers = {1: Gathers(lengths.row_of_slot, lengths.slot_of_row, lengths.spare_slots, None)}
+        self._gathers = {1: Gathers(lengths.row_of_slot, lengths.slot_of_row, lengths.spare_slots, [])}

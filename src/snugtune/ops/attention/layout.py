@@ -1,5 +1,6 @@
 """Regrouping flat tokens by example, which happens only inside attention. Indices are made on the host."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch import Tensor
 from snugtune.ops.device import Device
 
 Ints = NDArray[np.int64]
+# How many tokens an example begins with that the one before it has too: one count for all, or one for each.
+Repeats = Ints | int
 
 
 def starts_of(lengths: Ints) -> Ints:
@@ -46,17 +49,23 @@ def group_neighbours(query_lengths: Ints, key_lengths: Ints, spare_scores: int) 
     return [*groups, slice(start, len(query_lengths))]
 
 
-def without_repeats(lengths: Ints, shared: int) -> NDArray[np.bool_]:
-    """The tokens that are left when only the first example keeps the `shared` ones that all begin with."""
-    is_kept = positions_of(lengths) >= shared
-    is_kept[:shared] = True
-    return is_kept
+def without_repeats(lengths: Ints, shared: Repeats) -> NDArray[np.bool_]:
+    """The tokens that are left when no example keeps the `shared` ones that the one before it begins with too."""
+    return positions_of(lengths) >= np.repeat(_of_each(lengths, shared), lengths)
 
 
-def places_of(lengths: Ints, shared: int) -> Ints:
+def places_of(lengths: Ints, shared: Repeats) -> Ints:
     """For each token, its place among those that `without_repeats` leaves."""
-    is_kept = without_repeats(lengths, shared)
-    return np.where(is_kept, np.cumsum(is_kept) - 1, positions_of(lengths))
+    places, starts = np.cumsum(without_repeats(lengths, shared)) - 1, starts_of(lengths).tolist()
+    for earlier, start, count in zip(
+        starts, starts[1:], _of_each(lengths, shared)[1:].tolist(), strict=False
+    ):
+        places[start : start + count] = places[earlier : earlier + count]
+    return places
+
+
+def _of_each(lengths: Ints, shared: Repeats) -> Ints:
+    return shared * (np.arange(len(lengths)) > 0)
 
 
 @dataclass(frozen=True)
@@ -67,8 +76,8 @@ class Gathers:
     slot_of_row: Tensor
     # Padding, and repeats of a shared prefix.
     spare_slots: Tensor
-    # The prefix's slots in each example but the first.
-    repeats: Tensor | None
+    # Rows that are repeated equally often, and under each the slots of its repeats.
+    repeats: list[tuple[Tensor, Tensor]]
 
 
 class Grouping:
@@ -79,12 +88,17 @@ class Grouping:
     """
 
     def __init__(
-        self, lengths: Ints, groups: list[slice], device: Device, shared: int = 0, by_head: bool = False
+        self, lengths: Ints, groups: list[slice], device: Device, shared: Repeats = 0, by_head: bool = False
     ) -> None:
         self.shapes = [(len(lengths[group]), int(lengths[group].max())) for group in groups]
-        self._lengths, self._device, self._shared, self._by_head = lengths, device, shared, by_head
+        self._lengths, self._device, self._shared, self._by_head = (
+            lengths,
+            device,
+            _of_each(lengths, shared),
+            by_head,
+        )
         self._widths = np.concatenate([np.full(count, width) for count, width in self.shapes])
-        self._needs_gathers = by_head or shared or (self._widths != lengths).any()
+        self._needs_gathers = by_head or self._shared.any() or (self._widths != lengths).any()
         self._gathers: dict[int, Gathers] = {}
         self._strided_rows: dict[tuple[int, ...], Tensor] = {}
 
@@ -119,13 +133,12 @@ class Grouping:
         if heads not in self._gathers:
             token, head, is_own, is_repeat = self._slots(heads)
             rows, own_slots = token * heads + head, np.flatnonzero(is_own)
-            repeats = np.flatnonzero(is_repeat).reshape(-1, max(1, self._shared * heads))
             put = self._device.put
             self._gathers[heads] = Gathers(
                 put(rows),
                 put(own_slots[np.argsort(rows[own_slots])]),
                 put(np.flatnonzero(~is_own)),
-                put(repeats[:, np.argsort(rows[repeats[0]])].copy()) if repeats.size else None,
+                [(put(own), put(slots)) for own, slots in _by_count(rows, np.flatnonzero(is_repeat))],
             )
         return self._gathers[heads]
 
@@ -150,13 +163,21 @@ class Grouping:
         place = positions_of(widths)
         # Padding repeats the example's last token, so that it is finite and leaks nothing.
         token = starts_of(lengths)[example] + np.minimum(place, lengths[example] - 1)
-        is_repeat = (place < self._shared) & (example > 0)
+        is_repeat = place < self._shared[example]
         return (
             places_of(lengths, self._shared)[token],
             head,
             (place < lengths[example]) & ~is_repeat,
             is_repeat,
         )
+
+
+def _by_count(rows: Ints, repeats: Ints) -> Iterator[tuple[Ints, Ints]]:
+    """A common prefix has one count of repeats, and prompts with several answers have a few others."""
+    repeats = repeats[np.argsort(rows[repeats], kind="stable")]
+    repeated, firsts, counts = np.unique(rows[repeats], return_index=True, return_counts=True)
+    for count in np.unique(counts):
+        yield repeated[counts == count], repeats[firsts[counts == count] + np.arange(count)[:, None]]
 
 
 class _Spread(torch.autograd.Function):
@@ -169,11 +190,11 @@ class _Spread(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dslots: Tensor) -> tuple[Tensor, None]:
-        drows, repeats = dslots.index_select(0, ctx.gathers.slot_of_row), ctx.gathers.repeats
-        if repeats is not None:
+        drows = dslots.index_select(0, ctx.gathers.slot_of_row)
+        for rows, repeats in ctx.gathers.repeats:
             # A sum, since a GPU's scatter adds in no fixed order.
             drepeats = dslots.index_select(0, repeats.flatten()).unflatten(0, repeats.shape)
-            drows[: repeats.shape[1]].add_(drepeats.sum(0))
+            drows.index_add_(0, rows, drepeats.sum(0))
         return drows.view(ctx.shape), None
 
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from snugtune.ops.attention import kernels
 from snugtune.ops.attention.framed import FramedGrouping, FramedLengths, Lengths
 from snugtune.ops.attention.kernels import Scoring
-from snugtune.ops.attention.layout import Grouping, Ints, group_neighbours
+from snugtune.ops.attention.layout import Grouping, Ints, Repeats, group_neighbours
 from snugtune.ops.device import Device
 from snugtune.spec.setup import AttentionKernel
 
@@ -49,8 +49,8 @@ class PatternMaker:
     device: Device
     dtype: torch.dtype
 
-    def causal(self, lengths: Lengths, window: int | None = None, shared: int = 0) -> Pattern:
-        """The flat tokens hold only once the `shared` ones that every example begins with."""
+    def causal(self, lengths: Lengths, window: int | None = None, shared: Repeats = 0) -> Pattern:
+        """The flat tokens hold only once the `shared` ones that an example begins with like the one before it."""
         longest = int(lengths.max())
         if self.kernel == "flash":
             if isinstance(lengths, FramedLengths):
@@ -90,7 +90,7 @@ class PatternMaker:
         return self.device.put(np.where(hidden, far_below, 0).astype(np.float32)).to(self.dtype)
 
     def rectangles(
-        self, query_lengths: Lengths, key_lengths: Lengths, causal: bool, shared: int
+        self, query_lengths: Lengths, key_lengths: Lengths, causal: bool, shared: Repeats
     ) -> tuple[Grouping, Grouping, list[Tensor | None]]:
         """Of the queries and of the keys, with a bias for each that hides its padding.
 
@@ -148,7 +148,7 @@ class _Grouped:
         by_distance_HN: Tensor | None,
         causal: bool,
         window: int | None = None,
-        shared: int = 0,
+        shared: Repeats = 0,
     ) -> None:
         self._kernel = kernels.KERNELS[maker.kernel]
         self._by_distance_HN, self._causal, self._window = by_distance_HN, causal, window

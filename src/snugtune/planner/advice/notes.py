@@ -87,3 +87,18 @@ def instead_of_streaming(chosen: Estimate, search: Search) -> Iterator[Finding]:
             f"With NF4 weights, which change the result a little, it would take {rounded}."
         )
         yield Finding(code="streamed", severity="note", message=message, fix="For that, add: --quantize nf4")
+
+
+def of_objective(chosen: Estimate, problem: Problem) -> Iterator[str]:
+    job, schedule = problem.job, problem.workload.schedule
+    if job.objective in ("dpo", "kto"):
+        yield (
+            f"{job.objective.upper()} needs no second model, since the starting one scores the answers before the "
+            f"first step. That takes about {format_duration(chosen.reference_seconds)} more."
+        )
+    if job.objective == "grpo":
+        yield (
+            f"GRPO samples {schedule.copies} answers to each prompt, {chosen.sampling['sampled_rows']} at a time. "
+            f"The time and the tokens are for answers that all reach the limit of {job.max_target_length} tokens, "
+            "so a run is usually shorter."
+        )

@@ -1,12 +1,14 @@
 """From a trace to memory and time on a machine, with a named term for whatever a trace cannot see."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from snugtune.machine.allocator import CUDA_CONTEXT, CUDA_CONTEXT_AT_START, MIB
 from snugtune.models.weights.checkpoint import READ_PIECE_BYTES
 from snugtune.ops.formats import QUANTIZE_PIECE
 from snugtune.planner.cost import sharing, timing
+from snugtune.planner.cost.sampling import Sampling, sampling_of
 from snugtune.planner.problem import Problem
 from snugtune.planner.trace.operations import UNKNOWN
 from snugtune.planner.trace.timeline import pinned_bytes
@@ -56,6 +58,10 @@ class Estimate:
     seconds: float
     # Bytes over the device's budget or the host's, whichever is more. It fits unless this is above zero.
     excess: int
+    # Under DPO and KTO, before the first step.
+    reference_seconds: float = 0.0
+    # Under GRPO, the fields of the setup that follow from the room that training leaves.
+    sampling: dict[str, Any] = field(default_factory=dict)
 
     @property
     def fits(self) -> bool:
@@ -153,6 +159,14 @@ def estimate(figures: Figures, setup: Setup, problem: Problem, interpreter_bytes
         modelled["allocator"] = round(HEAP_SLACK_BYTES + holes + _HOLES_SHARE_BEYOND * passing)
         modelled["interpreter"] = interpreter_bytes + first_use_bytes(setup, problem)
         modelled["interpreter"] += _ENGINE_CODE_BYTES.get(setup.engine, 0)
+    sampled = Sampling({}, 0, 0.0)
+    if problem.job.objective == "grpo":
+        # The reference model of a KL term is a copy of the adapter.
+        modelled["reference"] = parts.get("adapters", 0) * bool(problem.job.beta)
+        taken = sum(parts.values()) - passing + sum(modelled.values())
+        reading = max(0, group("peak")["evaluation"] - model)
+        sampled = sampling_of(figures, setup, problem, reading, passing, hardware.memory_bytes - taken)
+        modelled["sampling"] = max(0, sampled.bytes - passing - modelled["loading and sampling"])
     peak_bytes = sum(parts.values()) + sum(modelled.values())
     host_ram = (
         round(CUDA_PROCESS_BYTES + staging + figures["pinned bytes"] + offloaded)
@@ -175,6 +189,7 @@ def estimate(figures: Figures, setup: Setup, problem: Problem, interpreter_bytes
     # Memory is slow the first time that it is touched.
     if not problem.workload.sample(setup).is_worth_rehearsing:
         elapsed += (peak - model) * problem.rates.extra_seconds.get("page fault", 0)
+    elapsed, reference_seconds = _with_feedback(elapsed, problem)
     if checks := problem.checks:
         assert problem.workload.held_out is not None
         checked = problem.workload.held_out[checks.rows, 0].sum() * (
@@ -190,9 +205,28 @@ def estimate(figures: Figures, setup: Setup, problem: Problem, interpreter_bytes
         host_ram_bytes=host_ram,
         disk_bytes=round(figures["saved numbers"] * saved_bytes) + 32 * MIB,
         spill_bytes=round(figures["streamed bytes"]) * is_spilled(setup, problem),
-        seconds=elapsed + seconds["update"] + seconds["svd"],
+        seconds=elapsed + seconds["update"] + seconds["svd"] + sampled.seconds,
+        reference_seconds=reference_seconds,
+        sampling=sampled.choices,
         excess=max(peak_bytes - hardware.memory_bytes, host_ram - (hardware.ram_bytes or 2**62)),
     )
+
+
+def _with_feedback(seconds: float, problem: Problem) -> tuple[float, float]:
+    """The steps' seconds with the passes that an objective adds to them, and those of its reference before them."""
+    job, schedule = problem.job, problem.workload.schedule
+    first_epoch = (
+        _FORWARD_SHARE * seconds * min(1, math.ceil(schedule.examples / schedule.batch_size) / schedule.steps)
+    )
+    if job.objective == "grpo":
+        total, _, answers = problem.workload.sizes.sum(0).tolist()
+        # The trace has a prompt for each answer, where a group shares one.
+        shared = (answers + (total - answers) / schedule.copies) / total
+        return seconds * shared * (1 + _FORWARD_SHARE * bool(job.beta)), 0.0
+    if job.objective == "kto":
+        # Every row is also read with an answer that is not its own.
+        return seconds * (1 + _FORWARD_SHARE), 2 * first_epoch
+    return seconds, first_epoch * (job.objective == "dpo")
 
 
 def first_use_bytes(setup: Setup, problem: Problem) -> int:

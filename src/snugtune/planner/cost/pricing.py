@@ -30,6 +30,9 @@ _TRACED_SETTINGS = {
     "lora_dropout",
     "dora",
     "label_smoothing",
+    "objective",
+    "preference_loss",
+    "beta",
 }
 
 
@@ -153,7 +156,9 @@ class Pricer:
         layers = source.layer_count
         counts = {name: min(getattr(setup, name), layers) for name in LAYER_COUNTS}
         # The allocator's policy changes no operation, and what an engine adds is modelled.
-        setup = setup.on_one_device().model_copy(update={**counts, "allocator": "reuse"})
+        setup = setup.on_one_device().model_copy(
+            update={**counts, "allocator": "reuse", "sampled_rows": 0, "sampling_graphs": False}
+        )
         setup = (
             setup
             if setup.streamed_layers

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from snugtune.data.packing import Ints
+from snugtune.data.packing import Ints, unforked
 from snugtune.planner.problem import Problem
 from snugtune.planner.search.searching import Search
 from snugtune.planner.workload import Workload
@@ -18,7 +18,13 @@ def limits_that_fit(asked: Job, problem: Problem, plan: Plan) -> dict[str, Any] 
     """The settings that leave out the fewest examples. None if length is not the obstacle, or most would go."""
     is_seq2seq, workload = problem.source.is_seq2seq, problem.workload
     has_limit = asked.max_length or (is_seq2seq and asked.max_target_length)
-    if plan.fits or has_limit or any(each.kind == "unpin" for each in plan.remedies):
+    # What makes a GRPO example long is the room for its answer, which is not the data's.
+    if (
+        plan.fits
+        or has_limit
+        or asked.objective == "grpo"
+        or any(each.kind == "unpin" for each in plan.remedies)
+    ):
         return None
 
     def up_to(length: int) -> tuple[dict[str, Any], Workload]:
@@ -28,7 +34,7 @@ def limits_that_fit(asked: Job, problem: Problem, plan: Plan) -> dict[str, Any] 
             np.where(_lengths(sizes)[:, None] > length, shortest, sizes)
             for sizes in (workload.sizes, workload.sizes if workload.held_out is None else workload.held_out)
         )
-        total, source, _ = np.concatenate([train, held_out]).T
+        total, source, _ = unforked(np.concatenate([train, held_out])).T
         limits = {
             "max_length": int((source if is_seq2seq else total).max()),
             "max_target_length": int((total - source).max()) if is_seq2seq else None,
@@ -54,4 +60,5 @@ def limits_that_fit(asked: Job, problem: Problem, plan: Plan) -> dict[str, Any] 
 
 def _lengths(sizes: Ints) -> Ints:
     """Of a whole example, or of the longer of a source and its target."""
-    return np.maximum(sizes[:, 1], sizes[:, 0] - sizes[:, 1])
+    longer = unforked(sizes).reshape(len(sizes), -1, 3)[:, 0]
+    return np.maximum(longer[:, 1], longer[:, 0] - longer[:, 1])

@@ -52,6 +52,8 @@ def _path(setup: Setup, problem: Problem) -> Iterator[str]:
         return
     if setup.stock_loss != "full":
         config, has_more = problem.source.config, problem.job.label_smoothing or problem.new_token_ids
+        if not problem.job.is_supervised:
+            yield "a tiled loss is for supervised training"
         if config.is_encoder_decoder or traits.head != HeadFormula() or has_more:
             yield "a tiled loss needs a causal model's plain head, with no smoothing and no new tokens"
     yield from (f"{name} needs the fast path" for name in _FAST_PATH_ONLY if getattr(setup, name))
@@ -243,6 +245,8 @@ def _graphs(setup: Setup, problem: Problem) -> Iterator[str]:
     traits = problem.traits
     if problem.hardware.kind != "cuda":
         yield "CUDA graphs need an NVIDIA card"
+    if not problem.job.is_supervised:
+        yield "CUDA graphs replay only the steps of supervised training"
     if setup.engine != "local":
         yield f"CUDA graphs cannot replay what {setup.engine} sends between processes"
     if setup.streamed_layers or setup.offload_checkpoints:

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from snugtune.data.packing import Batch
+from snugtune.data.packing import Batch, Floats
 from snugtune.models.network import Network
 from snugtune.models.towers import present_names
+from snugtune.objectives.likelihood import Likelihood
 from snugtune.ops.device import Device
 from snugtune.spec.job import Job
 from snugtune.spec.setup import Setup
@@ -80,13 +82,27 @@ class Engine(Step):
 
     def summed_loss(self, batches: Iterable[Batch]) -> float:
         """Over all processes' batches, with no dropout and no gradient."""
+        with self.evaluating():
+            total = sum(self._forward(batch).item() * (not batch.is_filler) for batch in batches)
+        return self.group.sum(total)[0]
+
+    def log_probabilities(self, batches: Iterable[Batch]) -> list[Floats]:
+        """Of each trained token of this process's batches."""
+        objective, self.network.objective = self.network.objective, Likelihood()
+        try:
+            with self.evaluating():
+                return [self._forward(batch).cpu().numpy().astype(float) for batch in batches]
+        finally:
+            self.network.objective = objective
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
         self.network.eval()
         try:
             with torch.no_grad():
-                total = sum(self._forward(batch).item() * (not batch.is_filler) for batch in batches)
+                yield
         finally:
             self.network.train()
-        return self.group.sum(total)[0]
 
     def whole(self, parameter: Tensor) -> Tensor:
         return parameter.detach()

@@ -1,7 +1,8 @@
 """PyTorch's FSDP2: each process holds some rows of every weight, and a layer is gathered while it runs."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -36,11 +37,12 @@ class Fsdp(Engine):
         offload = CPUOffloadPolicy(pin_memory=kind == "cuda") if setup.offload_parameters else OffloadPolicy()
         return partial(fully_shard, mesh=init_device_mesh(kind, (setup.processes,)), offload_policy=offload)
 
-    def summed_loss(self, batches: Iterable[Batch]) -> float:
-        total = super().summed_loss(batches)
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with super().evaluating():
+            yield
         # The embedding and the head stay gathered for a backward pass, and none follows.
         self.network.reshard()  # type: ignore[operator]
-        return total
 
     def whole(self, parameter: Any) -> Tensor:
         return self._gathered(parameter, parameter.detach().to_local())

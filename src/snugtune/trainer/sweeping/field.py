@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from snugtune.data.objective import with_objective
 from snugtune.data.prepare import Prepared, prepare
 from snugtune.data.schedule import Schedule
 from snugtune.models.generation_config import check_generation_config
@@ -94,7 +95,7 @@ def line_up(
     earlier = [Request.of(each.path / "job.yaml", {}) if each.holds_run else None for each in folders]
     requests = [as_it_began(now, then) if then else now for now, then in zip(requests, earlier, strict=True)]
     jobs = [
-        with_model_defaults(from_earlier_run(each.job).model_copy(update={"revision": source.commit}), source)
+        with_model_defaults(with_objective(from_earlier_run(each.job)).model_copy(update={"revision": source.commit}), source)
         for each in requests
     ]
     # The hungriest goes first, and the others take its setup if they can, so that they share its loaded model.

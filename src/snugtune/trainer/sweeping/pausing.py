@@ -7,7 +7,7 @@ from snugtune.spec.errors import StoppedError
 from snugtune.step.engines.engine import Engine
 from snugtune.step.graphs.capturing import drop_graphs
 from snugtune.trainer.checkpointer import Checkpointer
-from snugtune.trainer.loop import own_batches
+from snugtune.trainer.feeds.feed import Feed
 from snugtune.trainer.state import RunState
 
 # An engine gives only sums, so the noise of a comparison is told from so many blocks of rows.
@@ -15,13 +15,13 @@ _BLOCKS = 24
 
 
 def paused(
-    engine: Engine, data: Prepared, state: RunState, checkpointer: Checkpointer, signals: list[int]
+    feed: Feed, checkpointer: Checkpointer, signals: list[int]
 ) -> RunState:
-    corpus = data.set_aside
+    engine, state, corpus = feed.engine, feed.state, feed.data.set_aside
     assert corpus is not None
     checkpointer.save()
     state.block_losses = [
-        (engine.summed_loss(own_batches(engine, corpus, rows)), float(corpus.sizes[rows, 2].sum()))
+        feed.loss_sums(corpus, rows)
         for rows in np.array_split(np.arange(len(corpus)), min(_BLOCKS, len(corpus)))
     ]
     if engine.framed:

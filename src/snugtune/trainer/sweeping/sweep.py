@@ -59,6 +59,12 @@ def _sweep_in(
     if torchrun_place():
         raise InputError("A sweep starts its own processes.", "Leave out torchrun, and give --processes.")
 
+    if request_with({}).job.objective == "grpo":
+        raise InputError(
+            "A sweep and --lr auto choose by the loss on rows that are set aside, and GRPO has no such loss.",
+            "Train once with each setting, and compare the runs with `snugtune report`.",
+        )
+
     def emit(kind: Any, **fields: Any) -> None:
         if on_event:
             on_event(Event(kind=kind, time=time.time(), **fields))

@@ -1,0 +1,1 @@
+"""What scores a sampled answer under GRPO."""
