@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
+from feedback import begun_feed
 from tiny import make_corpus, open_job
 
 from snugtune.ops.device import Device
@@ -38,6 +39,19 @@ def learn(engine, steps, lr=0.003):
     ]
     scored = engine.summed_loss(own_batches(engine, corpus, np.arange(len(SHAPES))))
     return [figure for update in updates for figure in update[:2]] + [scored]
+
+
+def learn_from_feedback(case, group):
+    """Against a reference that the ranks have computed between them."""
+    setup = Setup(**case["setup"]) if group.size > 1 else Setup(**case["setup"]).on_one_device()
+    feed, figures = begun_feed(case["folder"], case["data"], setup, group, **case["job"]), []
+    for rows in STEPS:
+        batches, divisor, _ = feed.lesson(np.array(rows), seed=0)
+        figures += [
+            *feed.engine.take(batches, divisor, 0.003, seed=0)[:2],
+            feed.after_step().get("margin", 0),
+        ]
+    return figures
 
 
 def saved_state(engine, path):
@@ -78,6 +92,11 @@ if __name__ == "__main__":
         timeout=timedelta(seconds=120),
     )
     for name, case in cases.items():
-        result = run_case(case, Group(rank, 2), folder / f"{name}.pt")
+        group = Group(rank, 2)
+        result = (
+            learn_from_feedback(case, group)
+            if "data" in case
+            else run_case(case, group, folder / f"{name}.pt")
+        )
         (folder / f"{name}.{rank}.json").write_text(json.dumps(result))
     os._exit(0)

@@ -51,7 +51,7 @@ def begun_feed(folder, data, setup=None, group=None, device="cpu", **settings):
     engine = build_engine(source, job, setup, Device.named(device), group or Group())
     plan = SimpleNamespace(setup=setup, steps=9)
     order = SimpleNamespace(
-        job=job, plan=plan, data=stamp_of(prepared), base=setup, out=f"{data}.run", deadline=None, pause_at=None
+        job=job, plan=plan, data=stamp_of(prepared), base=setup, out=data, deadline=None, pause_at=None
     )
     workload, state = Workload.of(job, prepared), RunState(data=order.data)
     feed = FEEDS[job.objective](engine, prepared, workload, order, state, lambda *_, **__: None)

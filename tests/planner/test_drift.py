@@ -8,7 +8,7 @@ from snugtune.ops import fusing
 from snugtune.ops.attention import kernels, pattern
 from snugtune.ops.experts import routing
 from snugtune.planner.trace.tracing import record, trace
-from snugtune.planner.workload import Workload
+from snugtune.planner.workload import Workload, forked
 from snugtune.spec.setup import Setup
 
 SHAPES = [(40, 14), (13, 57), (5, 1), (64, 22), (39, 14), (70, 31)]
@@ -62,8 +62,9 @@ PAIRS = [
 ]
 
 
-def sample_for(source, setup):
+def sample_for(source, setup, objective="sft"):
     sizes = make_corpus(SHAPES, source.is_seq2seq).sizes
+    sizes = forked(sizes) if objective == "dpo" else sizes
     return Workload(sizes, Schedule(len(sizes), 6, 2, 0), sizes[:2]).sample(setup)
 
 
@@ -73,13 +74,26 @@ def unpriced(traced):
 
 def assert_no_drift(folder, setup, settings, new_token_ids=()):
     job, source = open_job(folder, **settings)
-    sample = sample_for(source, setup)
+    sample = sample_for(source, setup, job.objective)
     real = record(make_step(folder, setup, new_token_ids=new_token_ids, **settings), sample)
     traced = trace(source, job, setup, sample, new_token_ids)
     assert traced.peak_bytes == pytest.approx(real.peak_bytes, rel=0.01)
     assert traced.peaks["update"] == pytest.approx(real.peaks["update"], rel=0.01)
     assert sum(traced.parts.values()) == traced.peak_bytes
     assert not unpriced(traced)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"objective": "dpo", "beta": 0.1, "preference_loss": "ipo"}),
+        ("flan-t5", {"objective": "dpo", "beta": 0.1, "method": "full"}),
+        ("llama", {"objective": "kto", "beta": 0.1}),
+        ("llama", {"objective": "grpo", "beta": 0.1}),
+    ],
+)
+def test_the_other_objectives_are_traced_as_they_run(tiny_model, family, settings):
+    assert_no_drift(tiny_model(family), Setup(micro_batch_tokens=200, loss_chunk=16), settings)
 
 
 @pytest.mark.parametrize(

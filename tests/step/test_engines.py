@@ -9,6 +9,7 @@ import sys
 import engine_rank
 import pytest
 import torch
+from feedback import labelled, pairs, save_rows
 from tiny import save_tiny_model
 
 from snugtune.step.engines.group import Group
@@ -64,6 +65,11 @@ CASES |= {
     "ddp-dora": ("ddp", "flan-t5", "lora", {}),
     "ddp-galore": ("ddp", "t5", "galore", {"optimizer": "adafactor"}),
 }
+FEEDBACK = {
+    "ddp-dpo": ("ddp", "llama3", "lora", {}),
+    "fsdp-kto": ("fsdp", "llama3", "full", {}),
+    "zero3-dpo": ("zero3", "flan-t5", "full", {}),
+}
 
 
 @pytest.fixture(scope="module")
@@ -76,13 +82,15 @@ def cases(tmp_path_factory):
         return save_tiny_model(family, tmp_path_factory.mktemp(family), **depth)
 
     common = {"processes": 2, "checkpointed_layers": 1, "loss_chunk": 64, "micro_batch_tokens": 48}
+    rows, folder = {"dpo": pairs(7), "kto": labelled(7)}, tmp_path_factory.mktemp("feedback")
     return {
         name: {
+            **({"data": save_rows(folder / f"{name}.jsonl", rows[name[-3:]])} if name in FEEDBACK else {}),
             "folder": tiny_model(family),
             "job": {"method": method, **VARIANTS.get(name.rpartition("-")[2], {})},
             "setup": common | ENGINES[engine] | more,
         }
-        for name, (engine, family, method, more) in CASES.items()
+        for name, (engine, family, method, more) in (CASES | FEEDBACK).items()
     }
 
 
@@ -129,3 +137,10 @@ def test_two_ranks_learn_as_one_process_does(cases, results, name):
     heir = engine_rank.build(cases[name], Group())
     heir.restore(torch.load(results / f"{name}.pt").items())
     assert engine_rank.learn(heir, engine_rank.STEPS[2:]) == pytest.approx(expected[5:], rel=tolerance)
+
+
+@pytest.mark.parametrize("name", FEEDBACK)
+def test_two_ranks_learn_from_feedback_as_one_process_does(cases, results, name):
+    first, second = (json.loads((results / f"{name}.{rank}.json").read_text()) for rank in (0, 1))
+    expected = engine_rank.learn_from_feedback(cases[name], Group())
+    assert first == second == pytest.approx(expected, rel=1e-3, abs=1e-5)

@@ -8,7 +8,9 @@ from typing import Any
 
 from snugtune.api.inputs import passing_on, rows_as_files
 from snugtune.data.held_out import HeldOut, held_out_of, read_held_out
+from snugtune.data.objective import for_scoring
 from snugtune.data.prepare import prepare
+from snugtune.data.rewards.reward import naming_reward
 from snugtune.data.tokens.templates import set_template_arguments
 from snugtune.inference.evaluation.evaluator import Evaluator
 from snugtune.inference.evaluation.metrics import load_metrics
@@ -28,7 +30,7 @@ from snugtune.trainer.lineage import rows_of
 _OPTIONS = (
     *("prompt", "response", "max_length", "max_target_length", "skip_bad_rows", "encoding", "eval_data"),
     *("answers", "max_new_tokens", "beams", "repetition_penalty", "quantize", "memory", "ram", "set"),
-    *("template_arg", "hold_to_labels", "metric"),
+    *("template_arg", "hold_to_labels", "metric", "reward"),
 )
 # The limits that each finding shows to have cut the run's own examples.
 _CUT_BY = {
@@ -54,6 +56,7 @@ def evaluate(
     with (
         own_peak(),
         quiet_libraries(),
+        naming_reward(options) as options,
         rows_as_files({**options, "eval_data": data, "answers": answers}) as (options, _),
     ):
         given = Options("eval", options, _OPTIONS)
@@ -96,6 +99,7 @@ def _named_rows(saved: Saved, given: Options) -> HeldOut:
     if "max_length" in given.given:
         job = job.model_copy(update={"drop_long": False})
     asked = given.take(Job, **dict(job) | unbound | {"encoding": None})
+    asked = for_scoring(asked, given.given.get("reward"))
     set_template_arguments(saved.prompter.encoder.tokenizer, asked.template_arg)
     return read_held_out(asked, saved.prompter.encoder.tokenizer, saved.source.facts)
 
@@ -105,6 +109,7 @@ def _own_rows(saved: Saved, given: Options) -> HeldOut:
         job = given.take(
             Job, **dict(saved.request.job) | {"tokenizer": saved.name, "repair_tokenizer": False}
         )
+        job = for_scoring(job, given.given["reward"]) if "reward" in given.given else job
         prepared = prepare(job, saved.source.facts)
         if prepared.held_out is not None:
             saved.with_tokenizer(prepared.tokenizer)

@@ -14,8 +14,8 @@ from snugtune.data.reading.limits import BadRow
 from snugtune.data.reading.tally import check_text
 from snugtune.data.records import Message
 from snugtune.data.tokens.templates import set_template_arguments
-from snugtune.inference.generation.held import HeldToLabels
 from snugtune.inference.generation.generate import Generator
+from snugtune.inference.generation.held import HeldToLabels
 from snugtune.inference.saved import Saved
 from snugtune.inference.serving.footprint import Demand
 from snugtune.inference.serving.loaded import PlannedModel, deployment_of, free_memory

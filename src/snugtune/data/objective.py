@@ -7,7 +7,7 @@ import numpy as np
 from snugtune.data.corpus import Corpus
 from snugtune.data.packing import Ints
 from snugtune.data.prompting import answer_limit
-from snugtune.data.sources import Part, open_parts
+from snugtune.data.sources import Part, open_held_out, open_parts
 from snugtune.spec.errors import InputError
 from snugtune.spec.findings import Finding
 from snugtune.spec.job import Job, Objective
@@ -64,6 +64,17 @@ def with_objective(job: Job) -> Job:
         )
     defaults = {name: value for name, value in _DEFAULTS[objective].items() if getattr(job, name) is None}
     return job.model_copy(update={"objective": objective, **defaults})
+
+
+def for_scoring(job: Job, reward: str | None) -> Job:
+    """A run's job as an evaluation reads rows with it: for a reward if there is one, and else as their shape says."""
+    if reward or job.objective == "grpo":
+        unset = {name: Job.model_fields[name].default for name in _APPLY_TO}
+        return job.model_copy(update={**unset, "objective": "grpo", "reward": reward or job.reward})
+    if job.objective == "sft" or job.eval_data is None:
+        return job
+    found = objective_of(open_held_out(job.model_copy(update={"objective": "auto"})))
+    return job.model_copy(update={"objective": found})
 
 
 def objective_of(part: Part) -> Objective:

@@ -58,6 +58,11 @@ class Batch:
         answers = np.ones_like(self.lengths) if self.answers is None else self.answers
         return np.isin(np.arange(len(self.lengths)), np.cumsum(answers) - answers)
 
+    def summed(self, of_trained: Floats) -> Floats:
+        """From a figure for each trained token to a row for each of `indices`, with a sum for each of its answers."""
+        counts = self.trained_counts
+        return np.add.reduceat(of_trained, np.cumsum(counts) - counts).reshape(self.is_first_answer.sum(), -1)
+
     def repeats(self) -> Ints:
         """How many tokens each of a causal model's examples begins with that the one before it has too."""
         starts = np.cumsum(self.lengths) - self.lengths

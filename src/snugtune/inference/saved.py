@@ -134,12 +134,22 @@ class Saved:
 
     def base(self) -> "Saved":
         """The base model alone, to be run as this one is."""
-        base = replace(self, name=self.base_name, adapter=None)
-        vars(base).update(
-            {name: getattr(self, name) for name in ("usage", "prompter", "stop_ids", "generation")},
-            source=self.base_source,
+        return self._run_alike(replace(self, name=self.base_name, adapter=None), self.base_source)
+
+    def start(self) -> "Saved | None":
+        """After training on feedback from an earlier adapter, that is the reference, and so what to compare with."""
+        job = self.request and self.request.job
+        if not job or job.is_supervised or not job.adapter or not Path(job.adapter, CONFIG_FILE).is_file():
+            return None
+        adapter = SavedAdapter.open(job.adapter)
+        return self._run_alike(
+            replace(self, name=job.adapter, adapter=adapter), adapter.over(self.base_source)
         )
-        return base
+
+    def _run_alike(self, other: "Saved", source: ModelSource) -> "Saved":
+        alike = {name: getattr(self, name) for name in ("usage", "prompter", "stop_ids", "generation")}
+        vars(other).update(alike, source=source)
+        return other
 
     def file(self, name: str) -> Path | None:
         return fetch(self.name, name, self.commit)

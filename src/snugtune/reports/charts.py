@@ -38,6 +38,7 @@ def charts(runs: list[Run]) -> list[Chart]:
             if line.points and not (len(runs) > 1 and line.look == "faint")
         ]
         if any(line.look != "dashed" for line in lines):
+            unit = unit if title != "Loss" or all(map(_is_supervised, runs)) else "of the objective"
             made.append(
                 Chart(title, unit, "step" if by_step else clock, lines, draw(lines, by_step, from_zero))
             )
@@ -67,11 +68,30 @@ def _level(label: str, value: float | None, along: list[Point]) -> Line:
 def _loss(run: Run) -> Iterator[Line]:
     yield from _noisy("training", _by_step(run, "loss"))
     held_out = run.log.held_out
-    if not held_out and run.summary and (scores := run.summary.eval):
-        ends = ((0, scores.base.get("loss")), (run.summary.steps, scores.tuned.get("loss")))
-        # A line between just two points would claim to know what lay between them.
-        yield from (Line("held-out", [(x, y)], 1, "dotted") for x, y in ends if isinstance(y, float))
+    # The evaluation's loss is the supervised one, whatever was trained.
+    if not held_out and _is_supervised(run):
+        yield from _at_both_ends(run, "loss")
     yield Line("held-out", thinned(list(held_out.items())), 1, "dotted")
+
+
+def _is_supervised(run: Run) -> bool:
+    return run.settings.get("objective", "sft") == "sft"
+
+
+def _at_both_ends(run: Run, name: str) -> Iterator[Line]:
+    """The base model's held-out score and the tuned one's. A line would claim to know what lay between them."""
+    if run.summary and (scores := run.summary.eval):
+        ends = ((0, scores.base.get(name)), (run.summary.steps, scores.tuned.get(name)))
+        yield from (Line("held-out", [(x, y)], 1, "dotted") for x, y in ends if isinstance(y, float))
+
+
+def _of_feedback(name: str) -> Callable[[Run], Iterator[Line]]:
+    def lines(run: Run) -> Iterator[Line]:
+        if not _is_supervised(run):
+            yield from _noisy("training", _by_step(run, name))
+            yield from _at_both_ends(run, name)
+
+    return lines
 
 
 def _speed(run: Run) -> Iterator[Line]:
@@ -113,6 +133,10 @@ def _plain(name: str) -> Callable[[Run], Iterator[Line]]:
 
 # Title, unit, whether it runs by step and not by time, whether it starts at zero, and its lines.
 _KINDS: list[tuple[str, str, bool, bool, Callable[[Run], Iterator[Line]]]] = [
+    ("Reward", "mean of the answers", True, False, _of_feedback("reward")),
+    ("Preference accuracy", "share ranked right", True, False, _of_feedback("preference_accuracy")),
+    ("Reward margin", "better less worse", True, False, _of_feedback("margin")),
+    ("Answer length", "tokens", True, True, _of_feedback("answer_tokens")),
     ("Loss", "per trained token", True, False, _loss),
     ("Speed", "tokens a second", True, True, _speed),
     ("Memory", "GiB on the device", True, True, _memory),

@@ -27,6 +27,10 @@ class StepRow(NamedTuple):
     memory_bytes: int | None
     lr: float | None
     grad_norm: float | None
+    preference_accuracy: float | None = None
+    margin: float | None = None
+    reward: float | None = None
+    answer_tokens: float | None = None
 
 
 @dataclass
@@ -70,7 +74,8 @@ class RunLog:
             self.held_out.popitem()
         last = Event(kind="step", time=0, step=0) if step == 1 else self.last_step
         pace = pace_between(last, event) if last and last.step == step - 1 else None
-        self.steps.append(StepRow(step, event.loss, pace, event.memory_bytes, event.lr, event.grad_norm))
+        figures = {name: getattr(event, name) for name in StepRow._fields if name in Event.model_fields}
+        self.steps.append(StepRow(tokens_per_second=pace, **figures))
         self.last_step = event
 
 

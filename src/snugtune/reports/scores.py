@@ -10,6 +10,10 @@ from snugtune.reports.record import Comparison
 SCORES = {
     "loss": ("Loss", "{:.4f}"),
     "perplexity": ("Perplexity", "{:,.2f}"),
+    "preference_accuracy": ("Preference accuracy", "{:.1%}"),
+    "margin": ("Reward margin", "{:.3f}"),
+    "chosen_likelier": ("Chosen answer likelier", "{:.1%}"),
+    "reward": ("Mean reward", "{:.3f}"),
     "accuracy": ("Accuracy", "{:.1%}"),
     "macro_f1": ("Macro F1", "{:.3f}"),
     "exact_match": ("Exact match", "{:.1%}"),
@@ -22,6 +26,7 @@ SCORES = {
     "json_match": ("JSON that matches", "{:.1%}"),
     "field_match": ("Fields that match", "{:.1%}"),
     "hit_limit": ("Answers cut off", "{:,}"),
+    "answer_tokens": ("Tokens in an answer", "{:,.1f}"),
 }
 # Where the first score is present, the others say little, and are only in the JSON.
 _OUTDONE = {

@@ -10,14 +10,21 @@ from snugtune.spec.findings import Finding
 from snugtune.spec.plan import Plan
 from snugtune.spec.readings import Reading
 
-Measure = Literal["loss", "chrf", "accuracy", "field_match"]
+Measure = Literal["loss", "chrf", "accuracy", "field_match", "preference_accuracy", "margin", "reward"]
 
 
 class Scores(Spec):
     """Of one model. A score that does not apply is None, and is left out of the JSON."""
 
-    loss: float
+    # On the answers to imitate: of pairs the chosen ones, and of labelled rows the true ones.
+    loss: float | None = None
     perplexity: float | None = None
+    # By the implicit reward, which is the tuned model's log-probability less the base's, times beta.
+    preference_accuracy: float | None = None
+    margin: float | None = None
+    # The share of pairs whose chosen answer has the higher log-probability per token.
+    chosen_likelier: float | None = None
+    reward: float | None = None
     # Of generated answers against the file's own text. BLEU and chrF go from 0 to 100, the others to 1.
     # The first two are for labels.
     accuracy: float | None = None
@@ -37,6 +44,7 @@ class Scores(Spec):
     metrics: dict[str, float] | None = None
     # Answers that had not stopped at the limit on new tokens.
     hit_limit: int | None = None
+    answer_tokens: float | None = None
 
     @model_serializer(mode="wrap")
     def _without_absent(self, serialize: Any) -> dict[str, Any]:

@@ -31,6 +31,8 @@ def labels_learned(job: Job, data: Prepared, is_seq2seq: bool) -> tuple[str, ...
     """The labels that the job's model will know. One that has also learned free text is held to none."""
     folder = _earlier_run(job)
     known = Saved.open(str(folder)).usage.labels if folder else ()
+    if not job.is_supervised:
+        return known
     if not data.is_chat or (folder and not known):
         return ()
     return labels_among(trained_answers(data.train, Prompter(data.tokenizer, is_seq2seq=is_seq2seq)), known)

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 import snugtune
-from snugtune.cli.options import ANSWERS, DATA, MACHINE, METRIC, Data, Flag, Json, pins_of, with_flags
+from snugtune.cli.options import ANSWERS, DATA, MACHINE, METRIC, REWARD, Data, Flag, Json, pins_of, with_flags
 from snugtune.cli.streams import open_console, stdout_kept_clean
 from snugtune.spec.errors import InputError
 
@@ -43,7 +43,7 @@ _GENERATING = [
 ]
 
 
-@with_flags([ANSWERS, METRIC, *_READING, *_LOADING])
+@with_flags([ANSWERS, METRIC, REWARD, *_READING, *_LOADING])
 def evaluate(
     run: Run,
     data: Data = None,

@@ -66,7 +66,7 @@ def evaluate_after_training(
 
     evaluator.choose(answers)
     plan_inside_promise()
-    is_asked_for = answers is not None or held_out.is_named or bool(metrics)
+    is_asked_for = answers is not None or held_out.is_named or bool(metrics or held_out.job.reward)
     if not is_asked_for and evaluator.shorten(max(_LEAST_SECONDS, _TIME_SHARE * (plan.seconds or 0))):
         plan_inside_promise()
     if not evaluator.fits:

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from snugtune.data.held_out import HeldOut, Question
 from snugtune.inference.evaluation.json_scores import are_json, field_match_of_each, json_scores
 from snugtune.inference.evaluation.label_scores import confusion, label_scores, scores_by_label
 from snugtune.inference.evaluation.metrics import means
+from snugtune.inference.evaluation.preference_scores import answer_counts, chosen_likelier, preference
 from snugtune.inference.evaluation.scores import answer_scores, chrf_of_each, exact_match_of_each
 from snugtune.inference.evaluation.verdict import Comparison, judge
 from snugtune.spec.results import Evaluation, Measure, Sample, Scores, SourceScores
@@ -24,18 +26,22 @@ _WINS, _MOST_CHARACTERS = 5, 4000
 
 @dataclass(frozen=True)
 class Performance:
-    """One model's loss on each example, and its answer to each question."""
+    """One model's loss on each answer of each example, and its answer to each question."""
 
     losses: NDArray[np.float64]
     answers: list[str]
     hit_limit: list[bool]
     # What the user's metrics made of each answer, if there are any.
     metrics: Sequence[dict[str, float]] = ()
+    # The tokens of each answer, and what the run's reward made of it, if it has one.
+    ids: Sequence[list[int]] = ()
+    rewards: Sequence[float] = ()
 
     def on(self, examples: NDArray[np.bool_], questions: list[int]) -> "Performance":
-        answers, hit_limit = [self.answers[n] for n in questions], [self.hit_limit[n] for n in questions]
-        metrics = [self.metrics[n] for n in questions if self.metrics]
-        return Performance(self.losses[examples], answers, hit_limit, metrics)
+        of_answers: list[Any] = [self.answers, self.hit_limit, self.metrics, self.ids, self.rewards]
+        return Performance(
+            self.losses[examples], *([each[n] for n in questions if each] for each in of_answers)
+        )
 
 
 def compare(
@@ -46,9 +52,10 @@ def compare(
     repaired_ids: Collection[int],
     are_scored: bool,
     labels: Sequence[str] = (),
+    beta: float = 0.1,
 ) -> Evaluation:
     """Answers that are not scored are only shown."""
-    counts, expected = corpus.sizes[:, 2], [question.expected for question in questions]
+    counts, expected = _imitated_counts(corpus, questions), [question.expected for question in questions]
 
     def samples(numbers: Sequence[int]) -> tuple[Sample, ...]:
         rows = ((questions[n].prompt, expected[n], base.answers[n], tuned.answers[n]) for n in numbers)
@@ -61,25 +68,43 @@ def compare(
         new = frozenset(repaired_ids)
         is_fair[:] = [new.isdisjoint(corpus.example(index)[0].tolist()) for index in range(len(corpus))]
     by_loss = by_answers = None
-    if is_fair.any():
-        by_loss = Comparison.of("loss", base.losses[is_fair], tuned.losses[is_fair], counts[is_fair])
+    if (rows := is_fair & (counts > 0)).any():
+        by_loss = Comparison.of("loss", base.losses[rows, 0], tuned.losses[rows, 0], counts[rows])
     gains = np.zeros(0)
-    if are_scored:
+    if are_scored and tuned.rewards:
+        by_answers, gains = (
+            Comparison.of("reward", base.rewards, tuned.rewards),
+            np.subtract(tuned.rewards, base.rewards),
+        )
+    elif are_scored and any(expected):
         by_answers, gains = _by_answers(base.answers, tuned.answers, expected, labels)
+    ranking = preference(corpus, base.losses, tuned.losses, beta)
+
+    def scores(model: Performance, which: str) -> Scores:
+        ranked = {str(each.measure): getattr(each, which) for each in ranking}
+        found = _scores(model, counts, expected * are_scored, labels)
+        return found.model_copy(update={**ranked, "chosen_likelier": chosen_likelier(corpus, model.losses)})
+
     table = confusion(tuned.answers, expected, labels) if labels and are_scored else {}
     order = np.argsort(gains, kind="stable").tolist()
     return Evaluation(
         examples=len(corpus),
         answered=len(questions) * are_scored,
-        base=_scores(base, counts, expected * are_scored, labels),
-        tuned=_scores(tuned, counts, expected * are_scored, labels),
+        base=scores(base, "base"),
+        tuned=scores(tuned, "tuned"),
         confusion=table,
         labels=scores_by_label(table),
         samples=samples(range(len(questions))[:SAMPLES]),
         wins=samples([number for number in order[::-1][:_WINS] if gains[number] > 0]),
         losses=samples([number for number in order[:_WINS] if gains[number] < 0]),
-        **judge(by_loss, by_answers, is_repaired=not is_fair.all()),
+        **judge(by_loss, ranking[0] if ranking else by_answers, is_repaired=not is_fair.all()),
     )
+
+
+def _imitated_counts(corpus: Corpus, questions: Sequence[Question]) -> NDArray[np.int64]:
+    """The tokens that the loss is taken on. A bad answer has none, and nor has a prompt that came with no answer."""
+    has_answers = not questions or any(each.record.row is None or each.expected for each in questions)
+    return answer_counts(corpus)[:, 0] * ~corpus.bad * has_answers
 
 
 def _by_answers(
@@ -102,7 +127,10 @@ def by_source(
         is_its = np.isin(held_out.rows.column("content"), hashes)
         asked = np.flatnonzero(np.isin([question.content for question in questions], hashes)).tolist()
         if is_its.any():
-            counts, expected = held_out.corpus.sizes[is_its, 2], [questions[n].expected for n in asked]
+            counts, expected = (
+                _imitated_counts(held_out.corpus, questions)[is_its],
+                [questions[n].expected for n in asked],
+            )
             base, tuned = (_scores(each.on(is_its, asked), counts, expected, labels) for each in models)
             yield SourceScores(
                 name=name, examples=int(is_its.sum()), answered=len(asked), base=base, tuned=tuned
@@ -112,16 +140,21 @@ def by_source(
 def _scores(
     model: Performance, counts: NDArray[np.int64], expected: list[str], labels: Sequence[str]
 ) -> Scores:
-    loss = float(model.losses.sum() / counts.sum())
     answered: dict[str, Any] = {}
+    if counts.any():
+        loss = float(model.losses[counts > 0, 0].sum() / counts.sum())
+        answered |= {"loss": loss, "perplexity": math.exp(min(loss, 700))}
     if expected:
-        answered |= answer_scores(model.answers, expected)
         answered |= {"hit_limit": sum(model.hit_limit), "metrics": means(model.metrics) or None}
+        answered |= {"answer_tokens": fmean(map(len, model.ids)) if model.ids else None}
+        answered |= {"reward": fmean(model.rewards) if model.rewards else None}
+    if any(expected):
+        answered |= answer_scores(model.answers, expected)
         if labels:
             answered |= label_scores(model.answers, expected, labels)
         elif are_json(expected):
             answered |= json_scores(model.answers, expected)
-    return Scores.model_validate({"loss": loss, "perplexity": math.exp(min(loss, 700)), **answered})
+    return Scores.model_validate(answered)
 
 
 def prediction_lines(questions: Sequence[Question], base: Performance, tuned: Performance) -> Iterator[str]:
@@ -139,6 +172,8 @@ def prediction_lines(questions: Sequence[Question], base: Performance, tuned: Pe
         }
         if tuned.metrics:
             row["metrics"] = {"base": base.metrics[number], "tuned": tuned.metrics[number]}
+        if tuned.rewards:
+            row["reward"] = {"base": base.rewards[number], "tuned": tuned.rewards[number]}
         yield json.dumps(row) + "\n"
 
 

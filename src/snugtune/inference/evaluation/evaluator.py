@@ -10,6 +10,7 @@ import numpy as np
 
 from snugtune.data.held_out import HeldOut, Question
 from snugtune.data.prompting import answer_lengths, answer_limit
+from snugtune.data.rewards.reward import Answer, Reward, RewardError
 from snugtune.data.tokens.notices import counted
 from snugtune.data.tokens.repair import added_ids
 from snugtune.inference.evaluation.comparing import SAMPLES, Performance, by_source, compare, prediction_lines
@@ -56,10 +57,16 @@ class Evaluator:
         metrics: Sequence[Metric] = (),
     ) -> None:
         self._saved, self._held_out, self._emit, self._quantize = saved, held_out, emit, quantize
-        self._labels, self._metrics = labels_for(held_out.questions, saved.usage.labels), metrics
+        # A reward judges what the model writes freely.
+        self._reward = Reward(held_out.job.reward) if held_out.job.objective == "grpo" else None
+        if self._reward:
+            self._reward.check([each.record for each in held_out.questions])
+        self._labels = () if self._reward else labels_for(held_out.questions, saved.usage.labels)
+        self._metrics, self._start = metrics, saved.start()
         is_held = decoding.hold_to_labels and can_be_held(self._labels, saved, held_out)
         self._held = HeldToLabels(self._labels, saved.prompter, saved.stop_ids) if is_held else None
         room = self._held.limit if self._held else max(saved.answer_limit, answer_limit(held_out.corpus))
+        room = saved.answer_limit if self._reward else room
         self._decoding, self._limit = decoding, decoding.max_new_tokens or room
         self._mean_answer = float(np.mean(answer_lengths(held_out.corpus)))
         self._questions: list[Question] = []
@@ -80,14 +87,14 @@ class Evaluator:
         """The rows to answer, spread evenly through the data."""
         every = self._held_out.questions
         if count is None:
-            count = usual_answer_count(len(every), self._mean_answer, self._held_out.is_named)
+            count = usual_answer_count(len(every), self._mean_answer, self._held_out.is_named or bool(self._reward))
         count = min(count, len(every))
         self._questions = [every[number * len(every) // count] for number in range(count)]
 
     def plan(self, deployment: Deployment) -> None:
         demand = Demand(self._held_out.corpus.sizes, self._lengths(), self._limit, self._decoding.beams)
-        is_switchable = self._saved.adapter and not self._saved.source.replaced
-        needed = [self._saved] if is_switchable else [self._saved.base(), self._saved]
+        is_switchable = self._saved.adapter and not self._saved.source.replaced and not self._start
+        needed = [self._saved] if is_switchable else [self._start or self._saved.base(), self._saved]
         self.models = [PlannedModel.plan(each, demand, deployment, self._quantize) for each in needed]
 
     def allow(self, hardware: Hardware) -> None:
@@ -124,9 +131,18 @@ class Evaluator:
         for finding in held_out.findings:
             self._tell(finding)
         repaired_ids = added_ids(saved.prompter.encoder)
-        base, tuned = self._measured(self._performances())
+        base, tuned = self._measured(self._rewarded(self._performances()))
         are_scored = self._are_scored and bool(questions)
-        result = compare(held_out.corpus, questions, base, tuned, repaired_ids, are_scored, self._labels)
+        result = compare(
+            held_out.corpus,
+            questions,
+            base,
+            tuned,
+            repaired_ids,
+            are_scored,
+            self._labels,
+            held_out.job.beta or 0.1,
+        )
         sources = tuple(by_source(held_out, questions * are_scored, self._labels, base, tuned))
         result = result.model_copy(update={"trained_examples": held_out.trained_examples, "sources": sources})
         if held_out.is_all_trained:
@@ -152,6 +168,8 @@ class Evaluator:
         for model in self.models:
             self._emit("stage", phase="loading", stage=model.description())
             with model.loaded() as generator:
+                if model.saved is self._start:
+                    model.switch_on(generator)
                 if not found:
                     found.append(self._perform(generator, "base"))
                 if model.saved is self._saved:
@@ -162,6 +180,20 @@ class Evaluator:
             # The next model, or the libraries that score answers, need the room.
             free_memory()
         return found
+
+    def _rewarded(self, models: list[Performance]) -> list[Performance]:
+        """If the reward fails, the other scores and the answers are still worth having."""
+        if not (self._reward and self._questions):
+            return models
+        records, prompter = [each.record for each in self._questions], self._saved.prompter
+        try:
+            return [
+                replace(each, rewards=self._reward(list(map(Answer, records, each.ids)), prompter).tolist())
+                for each in models
+            ]
+        except RewardError as error:
+            self._note("metric-failed", "error", error.message, error.fix)
+            return models
 
     def _measured(self, models: list[Performance]) -> list[Performance]:
         """With the user's metrics. If one fails, the other scores and the answers are still worth having."""
@@ -201,7 +233,7 @@ class Evaluator:
         texts = [self._saved.prompter.read(ids)[1] for ids in answers]
         asked = zip(self._questions, answers, strict=True)
         return Performance(
-            losses, texts, [generator.was_cut(each.ids, ids, self._limit) for each, ids in asked]
+            losses, texts, [generator.was_cut(each.ids, ids, self._limit) for each, ids in asked], ids=answers
         )
 
     def _write(self, lines: Iterable[str], path: Path | None) -> str | None:
@@ -229,6 +261,11 @@ class Evaluator:
             label_findings(self._questions, self._labels, bool(self._held)) if result.labels else ()
         ):
             self._tell(finding)
+        if self._start:
+            message = (
+                f"The base is the model that this run started from, with the adapter in {self._start.name}."
+            )
+            self._note("base-is-the-start", "note", message)
         if is_repaired:
             message = (
                 "The tokenizer was repaired. The base model's loss includes tokens that it has never seen, "

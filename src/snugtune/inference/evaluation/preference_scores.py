@@ -22,7 +22,7 @@ def answer_counts(corpus: Corpus) -> Ints:
 
 
 def preference(corpus: Corpus, base: Floats, tuned: Floats, beta: float) -> list[Comparison]:
-    """The accuracy and the margin, from each model's loss on each answer. None where there is nothing to rank."""
+    """The accuracy and the margin, from each model's loss on each answer. Empty where there is nothing to rank."""
     rewards, is_bad = beta * (base - tuned), corpus.bad
     if corpus.forks is not None:
         margins = rewards[:, 0] - rewards[:, 1]
@@ -42,7 +42,9 @@ def _unpaired(rewards: Floats, is_bad: np.ndarray) -> tuple[Floats, Floats]:
     right, margins = np.zeros((2, len(rewards)))
     for own, sign in ((~is_bad, 1), (is_bad, -1)):
         ours, others = sign * rewards[own], np.sort(sign * rewards[~own])
-        beaten = np.searchsorted(others, ours - _ROUNDING) + np.searchsorted(others, ours + _ROUNDING, "right")
+        beaten = np.searchsorted(others, ours - _ROUNDING) + np.searchsorted(
+            others, ours + _ROUNDING, "right"
+        )
         for result, values in ((right, beaten / 2 / len(others)), (margins, ours - others.mean())):
             result[own] = values.mean() + (values - values.mean()) / own.mean()
     return right, margins

@@ -19,6 +19,9 @@ _MEASURES = {
     "chrf": ("the mean chrF per answer", ".1f"),
     "accuracy": ("accuracy", ".1%"),
     "field_match": ("the share of fields that match", ".1%"),
+    "preference_accuracy": ("preference accuracy", ".1%"),
+    "margin": ("the reward margin", ".3f"),
+    "reward": ("the mean reward", ".3f"),
 }
 # As the fields of `Evaluation`.
 NO_VERDICT = {
@@ -73,11 +76,16 @@ class Comparison:
 
 def judge(loss: Comparison | None, answers: Comparison | None, is_repaired: bool) -> dict[str, Any]:
     """As the fields of `Evaluation`. After a repair, `loss` covers only rows that have none of the new tokens."""
-    # Right labels and fields are the very thing that is wanted. chrF is only like it, and says less than the loss.
+    # The other measures are the very thing that is wanted. chrF is only like it, and says less than the loss.
     goes_by_answers = answers is not None and (is_repaired or answers.measure != "chrf")
     chosen, other = (answers, loss) if goes_by_answers else (loss, answers)
     if chosen is None:
-        text = "Too few rows to tell: each has a repaired token, which makes the losses unlike, and none was answered."
+        why = (
+            "each has a repaired token, which makes the losses unlike"
+            if is_repaired
+            else "none has a good answer"
+        )
+        text = f"Too few rows to tell: {why}, and none was answered."
         return {"verdict": "inconclusive", "verdict_text": text}
     opening = {
         "better": "The tuned model is better than the base",

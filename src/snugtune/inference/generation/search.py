@@ -1,7 +1,7 @@
 """Choosing tokens from a decoder's logits: greedily, by sampling, or by beam search."""
 
-import math
 import itertools
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -69,7 +69,8 @@ class Divergence(Rule):
         self._best, self._best_step = math.inf, 0
 
     def hear(self, event: Event) -> Finding | None:
-        if event.kind != "step" or event.loss is None or not (step := event.step):
+        # GRPO's loss follows its advantages, and says nothing of how well it learns.
+        if event.kind != "step" or event.loss is None or event.reward is not None or not (step := event.step):
             return None
         put(self._losses, step, event.loss)
         # A long run has more chances to meet a few hard batches in a row, so it must show more.

@@ -66,10 +66,7 @@ class Reference:
         sums = np.zeros((len(rows), 1 if corpus.forks is None else 2))
         for batch, tokens in zip(batches, engine.log_probabilities(batches), strict=True):
             if not batch.is_filler:
-                counts = batch.trained_counts
-                sums[batch.indices] = np.add.reduceat(tokens, np.cumsum(counts) - counts).reshape(
-                    -1, sums.shape[1]
-                )
+                sums[batch.indices] = batch.summed(tokens)
         return np.reshape(engine.group.sum(*sums.ravel().tolist()), sums.shape)
 
 
