@@ -170,3 +170,13 @@ def test_what_does_not_suit_the_objective_is_refused(tiny_model, tmp_path, rows,
         snugtune.train(tiny_model("llama3"), data, out=tmp_path / "run", **settings)
     assert words in f"{caught.value.message} {caught.value.fix}"
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_preferences_can_be_swept_and_timed(tiny_model, tmp_path):
+    arguments = tiny_model("llama3"), save_rows(tmp_path / "rows.jsonl", pairs(60))
+    swept = snugtune.sweep(*arguments, {"lr": [1e-6, 0.02]}, out=tmp_path / "sweep", **QUICK | {"lr": None})
+    assert swept.best == {"lr": 0.02} and swept.run.losses[0] == pytest.approx(math.log(2), rel=1e-4)
+    many = save_rows(tmp_path / "many.jsonl", pairs(20_000))
+    timed = snugtune.train(arguments[0], many, time="40s", eval=False, out=tmp_path / "timed")
+    assert timed.steps <= math.ceil(1.25 * timed.plan.steps) and all(map(math.isfinite, timed.losses))

@@ -27,5 +27,10 @@ def sweep(
     `tries` is such as `{"lr": [1e-4, 1e-3], "rank": [8, 32]}`. The other arguments are those of `train`.
     """
     checked = checked_tries(tries, options)
-    with own_peak(), quiet_libraries(), naming_reward(options) as options, rows_as_files({"data": data, **options}) as (options, files):
+    with (
+        own_peak(),
+        quiet_libraries(),
+        naming_reward(options) as options,
+        rows_as_files({"data": data, **options}) as (options, files),
+    ):
         return sweeping.sweep(lambda more: request_to_train(model, options | more), checked, files, on_event)

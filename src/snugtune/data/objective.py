@@ -2,10 +2,7 @@
 
 from typing import Any
 
-import numpy as np
-
 from snugtune.data.corpus import Corpus
-from snugtune.data.packing import Ints
 from snugtune.data.prompting import answer_limit
 from snugtune.data.sources import Part, open_held_out, open_parts
 from snugtune.spec.errors import InputError

@@ -14,7 +14,6 @@ from snugtune.data.corpus import Corpus
 from snugtune.data.objective import (
     balance_findings,
     require_feedback,
-    sampled_sizes,
     sampling_limit,
     with_objective,
 )
@@ -89,7 +88,9 @@ class Prepared:
         if self.report.objective != "grpo":
             return self.train.sizes
         prompts = self.train.sizes[:, 0] - self.train.sizes[:, 2]
-        answers = np.minimum(np.full_like(prompts, self.max_target_length), self.facts.room_to_answer(prompts))
+        answers = np.minimum(
+            np.full_like(prompts, self.max_target_length), self.facts.room_to_answer(prompts)
+        )
         return np.stack([prompts + answers, self.train.sizes[:, 1], answers], axis=1)
 
     @property

@@ -12,11 +12,10 @@ from snugtune.spec.errors import OverflowedError, SnugtuneError
 from snugtune.spec.job import MOST_STEPS
 from snugtune.step.engines.engine import Engine
 from snugtune.step.recipe import resized_learning_rate
-from snugtune.trainer.pacing import Pacer
-from snugtune.step.recipe import learning_rate
 from snugtune.trainer.feeds.feed import Feed
+from snugtune.trainer.pacing import Pacer
 from snugtune.trainer.progress import Progress
-from snugtune.trainer.state import Order, RunState
+from snugtune.trainer.state import RunState
 
 
 class UnsoundStepError(SnugtuneError):

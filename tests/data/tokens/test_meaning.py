@@ -160,7 +160,9 @@ def test_answers_inside_a_prompt_are_only_context(bench, count, repeats):
     [lambda text: {"messages": [ASKED, said(text)]}, lambda text: {"prompt": "Deep?", "completion": text}],
 )
 def test_an_answer_labelled_bad_is_left_out(bench, shape, column, good, bad):
-    prepared = bench.prepare(bench.model(), [shape("No.") | {column: good}, shape("Leave.") | {column: bad}])
+    rows = [shape("No.") | {column: good}, shape("Leave.") | {column: bad}]
+    assert bench.prepare(bench.model(), rows).train.bad.tolist() == [False, True]
+    prepared = bench.prepare(bench.model(), rows, objective="sft")
     assert (bench.trained(prepared), prepared.report.dropped) == (["No.</s>"], 1)
     assert bench.findings(prepared)["rejected-rows"].line == 2
 

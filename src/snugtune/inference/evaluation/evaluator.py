@@ -87,7 +87,9 @@ class Evaluator:
         """The rows to answer, spread evenly through the data."""
         every = self._held_out.questions
         if count is None:
-            count = usual_answer_count(len(every), self._mean_answer, self._held_out.is_named or bool(self._reward))
+            count = usual_answer_count(
+                len(every), self._mean_answer, self._held_out.is_named or bool(self._reward)
+            )
         count = min(count, len(every))
         self._questions = [every[number * len(every) // count] for number in range(count)]
 

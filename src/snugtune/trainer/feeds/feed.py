@@ -46,7 +46,9 @@ class Feed:
 
     def loss_sums(self, corpus: Corpus, rows: Ints) -> tuple[float, float]:
         """The objective's loss on these rows, which are not trained on, and what it is to be divided by."""
-        return self.engine.summed_loss(own_batches(self.engine, corpus, rows)), float(corpus.sizes[rows, 2].sum())
+        return self.engine.summed_loss(own_batches(self.engine, corpus, rows)), float(
+            corpus.sizes[rows, 2].sum()
+        )
 
 
 def own_batches(engine: Engine, corpus: Corpus, rows: Ints, is_step: bool = False) -> Iterator[Batch]:

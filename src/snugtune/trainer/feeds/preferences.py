@@ -1,7 +1,6 @@
 """Steps for DPO and KTO: each answer goes with what the starting model made of it."""
 
 import hashlib
-import itertools
 import math
 import time
 from dataclasses import replace

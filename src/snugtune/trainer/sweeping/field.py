@@ -95,7 +95,9 @@ def line_up(
     earlier = [Request.of(each.path / "job.yaml", {}) if each.holds_run else None for each in folders]
     requests = [as_it_began(now, then) if then else now for now, then in zip(requests, earlier, strict=True)]
     jobs = [
-        with_model_defaults(with_objective(from_earlier_run(each.job)).model_copy(update={"revision": source.commit}), source)
+        with_model_defaults(
+            with_objective(from_earlier_run(each.job)).model_copy(update={"revision": source.commit}), source
+        )
         for each in requests
     ]
     # The hungriest goes first, and the others take its setup if they can, so that they share its loaded model.

@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from snugtune.data.prepare import Prepared
 from snugtune.spec.errors import StoppedError
-from snugtune.step.engines.engine import Engine
 from snugtune.step.graphs.capturing import drop_graphs
 from snugtune.trainer.checkpointer import Checkpointer
 from snugtune.trainer.feeds.feed import Feed
@@ -14,9 +12,7 @@ from snugtune.trainer.state import RunState
 _BLOCKS = 24
 
 
-def paused(
-    feed: Feed, checkpointer: Checkpointer, signals: list[int]
-) -> RunState:
+def paused(feed: Feed, checkpointer: Checkpointer, signals: list[int]) -> RunState:
     engine, state, corpus = feed.engine, feed.state, feed.data.set_aside
     assert corpus is not None
     checkpointer.save()
