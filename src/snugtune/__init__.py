@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from snugtune.api.evaluation import evaluate
     from snugtune.api.exporting import export
     from snugtune.api.generation import generate
+    from snugtune.api.loading import LoadedModel, load, load_stock
     from snugtune.api.planning import gpus, hardware, inspect_data
     from snugtune.api.plans import plan
     from snugtune.api.sweeping import sweep
@@ -43,6 +44,7 @@ __all__ = [
     "Gpu",
     "Hardware",
     "InputError",
+    "LoadedModel",
     "Plan",
     "ReportResult",
     "Setup",
@@ -57,6 +59,8 @@ __all__ = [
     "gpus",
     "hardware",
     "inspect_data",
+    "load",
+    "load_stock",
     "plan",
     "report",
     "sweep",
@@ -70,6 +74,7 @@ _HOMES = {
     "api.evaluation": ("evaluate",),
     "api.exporting": ("export",),
     "api.generation": ("generate",),
+    "api.loading": ("LoadedModel", "load", "load_stock"),
     "api.planning": ("gpus", "hardware", "inspect_data"),
     "api.plans": ("plan",),
     "api.sweeping": ("sweep",),

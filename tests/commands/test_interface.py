@@ -29,13 +29,25 @@ def test_public_names():
             "Gpu",
             "Hardware",
             "InputError",
+            "LoadedModel",
             "Plan",
             "ReportResult",
             "Setup",
         ),
         *("SnugtuneError", "SweepResult", "TrainResult", "WatchResult"),
         *("diagnose", "evaluate", "export", "generate"),
-        *("gpus", "hardware", "inspect_data", "plan", "report", "sweep", "train", "watch"),
+        *(
+            "gpus",
+            "hardware",
+            "inspect_data",
+            "load",
+            "load_stock",
+            "plan",
+            "report",
+            "sweep",
+            "train",
+            "watch",
+        ),
     ]
     assert all(callable(getattr(snugtune, name)) for name in snugtune.__all__)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from snugtune.api.inputs import passing_on, rows_as_files
+from snugtune.api.live import on_the_whole_device
 from snugtune.data.held_out import HeldOut, held_out_of, read_held_out
 from snugtune.data.objective import for_scoring
 from snugtune.data.prepare import prepare
@@ -22,7 +23,7 @@ from snugtune.spec.disk import require_disk
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 from snugtune.spec.machine import Machine
-from snugtune.spec.options import Name, Options
+from snugtune.spec.options import Name, Options, as_name
 from snugtune.spec.results import Evaluation, Event
 from snugtune.spec.using import Answering, Decoding
 from snugtune.trainer.lineage import rows_of
@@ -54,6 +55,7 @@ def evaluate(
     `metric` is a function of an answer and the expected answer, or its name as "FILE.py:FUNCTION", or a list of those.
     """
     with (
+        on_the_whole_device(on_event) as on_event,
         own_peak(),
         quiet_libraries(),
         naming_reward(options) as options,
@@ -71,7 +73,7 @@ def evaluate(
                 problem = "already exists" if os.path.lexists(out) else "is in a folder that does not exist"
                 raise InputError(f"{out} {problem}.", "Give another --out.")
             require_disk(Path(out), 2**20, "Saving the answers", "Free some space, or give another --out.")
-        saved, emit = Saved.open(os.fspath(run), needs_base=True), passing_on(on_event)
+        saved, emit = Saved.open(as_name(run, "run"), needs_base=True), passing_on(on_event)
         deployment = deployment_of(saved, machine)
         emit("stage", phase="reading", stage="Reading the data")
         held_out = _named_rows(saved, given) if "eval_data" in given.given else _own_rows(saved, given)

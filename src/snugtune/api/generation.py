@@ -1,7 +1,7 @@
 """Generating with a run's model, or with any other."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Self
@@ -14,36 +14,26 @@ from snugtune.data.reading.limits import BadRow
 from snugtune.data.reading.tally import check_text
 from snugtune.data.records import Message
 from snugtune.data.tokens.templates import set_template_arguments
-from snugtune.inference.generation.generate import Generator
 from snugtune.inference.generation.held import HeldToLabels
 from snugtune.inference.saved import Saved
 from snugtune.inference.serving.footprint import Demand
-from snugtune.inference.serving.loaded import PlannedModel, deployment_of, free_memory
+from snugtune.inference.serving.loaded import deployment_of
+from snugtune.inference.serving.resident import TURN, Resident
 from snugtune.machine import heap
 from snugtune.models.hub import quiet_libraries
 from snugtune.monitor.peak import own_peak
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 from snugtune.spec.machine import Machine
-from snugtune.spec.options import Name, Options
+from snugtune.spec.options import Name, Options, as_name, given_among
 from snugtune.spec.using import Decoding, Generation
 
 Prompt = str | Mapping[str, Any]
 OnText = Callable[[str], None]
 
-_OPTIONS = (
-    *Decoding.model_fields,
-    "system",
-    "tokenizer",
-    "revision",
-    "template_arg",
-    "quantize",
-    "memory",
-    "ram",
-    "set",
-)
-# In a chat, the model is planned for prompts this long, and planned again when one is longer.
-_CHAT_PROMPT_TOKENS = 512
+# These may change from one answer to the next, with the model still loaded.
+_OF_AN_ANSWER = (*Decoding.model_fields, "system")
+_OPTIONS = (*_OF_AN_ANSWER, "tokenizer", "revision", "template_arg", "quantize", "memory", "ram", "set")
 
 
 def generate(
@@ -54,51 +44,78 @@ def generate(
     A prompt is text, the fields of the run's template as a dict, or `{"messages": [...]}`. `on_text` gets each
     new piece of a single prompt's answer.
     """
-    prompts = [prompt] if isinstance(prompt, str | Mapping) else list(prompt)
     with Conversation(model, options) as conversation:
-        return conversation.answer([conversation.turns(each) for each in prompts], on_text)
+        return conversation.answer([conversation.turns(each) for each in as_prompts(prompt)], on_text)
+
+
+def as_prompts(given: Any) -> list[Any]:
+    """A list of messages, each with its role, is one prompt."""
+    if hasattr(given, "columns"):
+        given = given.to_dict("records")
+    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+        return [given]
+    prompts = list(given)
+    are_messages = all(isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in prompts)
+    if prompts and are_messages:
+        return [{"messages": prompts}]
+    return [{"messages": each} if isinstance(each, list) else each for each in prompts]
 
 
 class Conversation:
     """Keeps the model loaded from one prompt to the next."""
 
     def __init__(
-        self, model: Name, options: dict[str, Any], is_ongoing: bool = False, say: OnText | None = None
+        self, model: Name, options: dict[str, Any], spare_rows: int = 0, say: OnText | None = None
     ) -> None:
-        """`say` hears when the model is loaded, and how."""
-        self._say = say
-        given = Options("generate", options, _OPTIONS)
-        machine, decoding, self._job = (
-            given.take(Machine),
-            given.take(Decoding),
-            given.take(Job, model="-"),
-        )
-        self._system, self._is_ongoing = given.given.get("system"), is_ongoing
+        """`spare_rows` and `say` are as for `Resident`."""
+        given, self._is_ongoing = Options("generate", options, _OPTIONS), spare_rows > 0
+        machine, _, job = given.take(Machine), given.take(Decoding), given.take(Job, model="-")
         with quiet_libraries():
-            self.saved = replace(
-                Saved.open(os.fspath(model), revision=self._job.revision), tokenizer_name=self._job.tokenizer
-            )
-            set_template_arguments(self.saved.prompter.encoder.tokenizer, self._job.template_arg)
-            if self._system and not self.saved.usage.is_chat:
-                raise InputError(f"--system does not apply: {model} continues a text.", "Leave it out.")
-            saved, labels = self.saved, self.saved.usage.labels * decoding.hold_to_labels
-            self._held = HeldToLabels(labels, saved.prompter, saved.stop_ids) if labels else None
-            limit = decoding.max_new_tokens or (self._held.limit if self._held else saved.answer_limit)
-            self._decoding = decoding.model_copy(update={"max_new_tokens": limit})
-            self._deployment = deployment_of(self.saved, machine, may_split=True)
-        self._stack = ExitStack()
-        self._generator: Generator | None = None
-        self._planned_tokens = 0
-        self._peak_bytes: Callable[[], int] = int
+            saved = Saved.open(as_name(model), revision=job.revision)
+            self.saved = saved = replace(saved, tokenizer_name=job.tokenizer)
+            set_template_arguments(saved.prompter.encoder.tokenizer, job.template_arg)
+            labels = saved.usage.labels
+            self._labels = HeldToLabels(labels, saved.prompter, saved.stop_ids) if labels else None
+            self._settle({key: value for key, value in given.given.items() if key in _OF_AN_ANSWER})
+            deployment = deployment_of(saved, machine, may_split=True)
+        self._resident = Resident(saved, deployment, job.quantize, spare_rows, say)
+
+    def _settle(self, options: dict[str, Any]) -> None:
+        decoding = Options("generate", options, _OF_AN_ANSWER).take(Decoding)
+        self._options, self._system = options, options.get("system")
+        if self._system and not self.saved.usage.is_chat:
+            raise InputError(f"--system does not apply: {self.saved.name} continues a text.", "Leave it out.")
+        self._held = self._labels if decoding.hold_to_labels else None
+        limit = decoding.max_new_tokens or (self._held.limit if self._held else self.saved.answer_limit)
+        self._decoding = decoding.model_copy(update={"max_new_tokens": limit})
+
+    def with_options(self, options: dict[str, Any]) -> Self:
+        """The same loaded model, decoded in another way."""
+        for key in options.keys() & set(_OPTIONS) - set(_OF_AN_ANSWER):
+            raise InputError(f"{key} is settled when a model is loaded.", "Give it to snugtune.load.")
+        changed = copy.copy(self)
+        changed._settle(self._options | given_among(options))
+        return changed
+
+    @property
+    def remembers(self) -> bool:
+        """Whether a chat keeps its history. A model that was tuned on single rows has never seen an earlier turn."""
+        usage, is_tuned = self.saved.usage, self.saved.run is not None
+        return usage.is_chat and usage.prompt is None and (is_tuned or not self.saved.source.is_seq2seq)
+
+    def load(self) -> None:
+        """Now, and not at the first prompt."""
+        with TURN, quiet_libraries(), self._resident.serving(self._demand([1])):
+            pass
+
+    def close(self) -> None:
+        self._resident.unload()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: Any) -> None:
-        was_loaded, self._generator = self._generator is not None, None
-        self._stack.__exit__(*error)
-        if was_loaded:
-            free_memory()
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def turns(self, prompt: Prompt, history: Sequence[Message] = ()) -> list[Message]:
         """The conversation that asks this."""
@@ -117,8 +134,12 @@ class Conversation:
             )
         if not any(each["content"].strip() for each in asked):
             raise InputError("The prompt is empty.", "Give some text.")
-        opening = [{"role": "system", "content": self._system}] if self._system and not history else []
-        return [*opening, *history, *asked]
+        if self._system:
+            history = [
+                {"role": "system", "content": self._system},
+                *(each for each in history if each["role"] != "system"),
+            ]
+        return [*history, *asked]
 
     def answer(
         self,
@@ -130,9 +151,12 @@ class Conversation:
             raise InputError(
                 "There is no prompt.", "Give one after the model, or a prompt on each line of a pipe."
             )
-        with own_peak(), quiet_libraries():
+        with TURN, own_peak(), quiet_libraries(), ExitStack() as stack:
             prompts = [self._ids(messages) for messages in conversations]
-            generator, told = self._loaded_for(prompts), ["", ""]
+            generator, read_peak = stack.enter_context(
+                self._resident.serving(self._demand(map(len, prompts)))
+            )
+            told = ["", ""]
 
             def tell(*texts: str) -> None:
                 for side, (text, listener) in enumerate(zip(texts, (on_reasoning, on_text), strict=True)):
@@ -154,7 +178,7 @@ class Conversation:
                 *(self._read(prompt, found[number]) for number, prompt in enumerate(prompts)), strict=True
             )
             tell(reasoning[0], texts[0])
-            peak_bytes = self._peak_bytes()
+            peak_bytes = read_peak()
         most = self._decoding.max_new_tokens or 0
         hit_limit = sum(generator.was_cut(prompts[number], ids, most) for number, ids in found.items())
         return Generation(
@@ -202,26 +226,9 @@ class Conversation:
             else ("", prompter.continuation_text(prompt.tolist(), ids))
         )
 
-    def _loaded_for(self, prompts: list[Ints]) -> Generator:
-        lengths = np.array([len(prompt) for prompt in prompts])
-        if self._generator is None or lengths.max() > self._planned_tokens:
-            self.__exit__(None, None, None)
-            planned = (
-                self._planned(np.maximum(2 * lengths, _CHAT_PROMPT_TOKENS)) if self._is_ongoing else None
-            )
-            if planned is None or not planned.serving.fits:
-                planned = self._planned(lengths).fitting("--max-new-tokens or --beams")
-            if self._say:
-                self._say(planned.description())
-            self._generator = self._stack.enter_context(planned.loaded())
-            self._peak_bytes = planned.peak_bytes
-            planned.switch_on(self._generator)
-        return self._generator
-
-    def _planned(self, lengths: Ints) -> PlannedModel:
-        decoding, self._planned_tokens = self._decoding, int(lengths.max())
+    def _demand(self, lengths: Iterable[int]) -> Demand:
+        decoding, nothing_scored = self._decoding, np.zeros((0, 3), np.int64)
         limit = min(decoding.max_new_tokens or 1, self.saved.source.facts.room_to_answer(0))
-        demand = Demand(
-            np.zeros((0, 3), np.int64), lengths, limit, decoding.beams, bool(decoding.temperature)
+        return Demand(
+            nothing_scored, np.array(list(lengths)), limit, decoding.beams, bool(decoding.temperature)
         )
-        return PlannedModel.plan(self.saved, demand, self._deployment, self._job.quantize)

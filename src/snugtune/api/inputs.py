@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from snugtune.data.reading.rows import write_rows
+from snugtune.data.reading.rows import ROWS_FOLDER, write_rows
 from snugtune.spec.results import Emit, Event
 
 
@@ -28,7 +28,7 @@ def rows_as_files(options: dict[str, Any]) -> Iterator[tuple[dict[str, Any], dic
     if not keys:
         yield options, {}
         return
-    with tempfile.TemporaryDirectory(prefix="snugtune-") as folder:
+    with tempfile.TemporaryDirectory(prefix=ROWS_FOLDER) as folder:
         files = {key: Path(folder) / f"{key}.jsonl" for key in keys}
         for key, path in files.items():
             write_rows(options[key], path)

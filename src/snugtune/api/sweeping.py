@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from snugtune.api.inputs import rows_as_files
+from snugtune.api.live import on_the_whole_device
 from snugtune.api.training import request_to_train
 from snugtune.data.rewards.reward import naming_reward
+from snugtune.inference.evaluation.metrics import load_metrics
 from snugtune.models.hub import quiet_libraries
 from snugtune.monitor.peak import own_peak
 from snugtune.spec.options import Name
@@ -27,7 +29,9 @@ def sweep(
     `tries` is such as `{"lr": [1e-4, 1e-3], "rank": [8, 32]}`. The other arguments are those of `train`.
     """
     checked = checked_tries(tries, options)
+    options["metric"] = load_metrics(options.get("metric"))
     with (
+        on_the_whole_device(on_event) as on_event,
         own_peak(),
         quiet_libraries(),
         naming_reward(options) as options,

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from snugtune.api.inputs import rows_as_files
+from snugtune.api.live import on_the_whole_device
 from snugtune.data.rewards.reward import naming_reward
+from snugtune.inference.evaluation.metrics import load_metrics
 from snugtune.models.hub import quiet_libraries
 from snugtune.monitor.peak import own_peak
 from snugtune.spec.errors import InputError
@@ -20,12 +22,14 @@ def train(
 ) -> TrainResult:
     """Plan, train, compare with the base model, and write a run folder.
 
-    `model` is a hub name, a folder or a job file. `data` and `eval_data` are each a path, a hub name, a list
-    of dicts, a DataFrame or a `Dataset`, and `data` may be a list of names.
-    Nothing is printed: `on_event` hears of progress and findings.
+    `model` is a hub name, a folder, a job file or an earlier result. `data` and `eval_data` are each a path, a hub
+    name, a list of dicts, a DataFrame or a `Dataset`, and `data` may be a list of names.
+    A notebook shows the progress. Elsewhere nothing is printed, and `on_event` hears of progress and findings.
     Under torchrun every rank makes the same call, and only the first one's result has an evaluation.
     """
+    options["metric"] = load_metrics(options.get("metric"))
     with (
+        on_the_whole_device(on_event) as on_event,
         own_peak(),
         quiet_libraries(),
         naming_reward(options) as options,

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,13 @@ from snugtune.spec.encodings import decoded
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 from snugtune.spec.options import validated
+
+_COMMAND = re.compile(r"/([A-Za-z]+|\?)")
+_LEAVING, _RESTARTING = ("/quit", "/exit", "/bye", "/q"), ("/new", "/clear", "/reset")
+_HELP = """/new    forget the chat so far
+/exit   leave, as /quit and Ctrl-D do
+/help   show this
+Ctrl-C stops an answer. To send a lone word that begins with a slash, double the slash."""
 
 
 def converse(model: str, prompt: Prompt | None, options: dict[str, Any], as_json: bool) -> None:
@@ -55,7 +63,9 @@ def converse(model: str, prompt: Prompt | None, options: dict[str, Any], as_json
 
     with (
         stdout_kept_clean(),
-        Conversation(model, options, is_ongoing=prompt is None and not as_json, say=_say) as conversation,
+        Conversation(
+            model, options, spare_rows=int(prompt is None and not as_json), say=_say
+        ) as conversation,
     ):
         fields = needed_fields(conversation.saved.usage.prompt)
         if as_json:
@@ -74,26 +84,22 @@ def converse(model: str, prompt: Prompt | None, options: dict[str, Any], as_json
 def _chat(conversation: Conversation, fields: list[str], show: Any) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  Importing it gives `input` its editing keys. Windows has them without.
-    saved = conversation.saved
-    # A model that was tuned on single rows has never seen an earlier turn.
-    remembers = (
-        saved.usage.is_chat and saved.usage.prompt is None and (saved.run or not saved.source.is_seq2seq)
-    )
-    _say(f"{'/new starts again. ' if remembers else 'Each prompt stands alone. '}/quit or Ctrl-D leaves.")
+    remembers = conversation.remembers
+    _say(f"{'/new starts again. ' if remembers else 'Each prompt stands alone. '}/help lists the commands.")
     history: list[Message] = []
     while True:
-        typed: dict[str, str] = {}
         try:
-            for name in fields if len(fields) > 1 else [""]:
-                with contextlib.redirect_stdout(sys.__stdout__):
-                    typed[name] = input(f"{plain(name).plain}> ")
-                if typed[name].strip() == "/quit":
-                    return
+            command, typed = _typed(fields if len(fields) > 1 else [""])
         except (EOFError, KeyboardInterrupt):
             _say("")
             return
-        if typed.get("", "").strip() == "/new":
+        if command in _LEAVING:
+            return
+        if command in _RESTARTING:
             history = []
+            _say("The chat starts again.")
+        elif command:
+            _say(_HELP if command in ("/help", "/?") else f"There is no command {command}.\n{_HELP}")
         elif any(text.strip() for text in typed.values()):
             try:
                 turns = conversation.turns(typed.get("", typed), history)
@@ -104,6 +110,20 @@ def _chat(conversation: Conversation, fields: list[str], show: Any) -> None:
                 pass
             else:
                 history = [*turns, {"role": "assistant", "content": answer}] if remembers else []
+
+
+def _typed(names: list[str]) -> tuple[str | None, dict[str, str]]:
+    """A command, or else each field's text."""
+    typed = {}
+    for name in names:
+        with contextlib.redirect_stdout(sys.__stdout__):
+            text = input(f"{plain(name).plain}> ")
+        if _COMMAND.fullmatch(text.strip()):
+            return text.strip().lower(), {}
+        typed[name] = (
+            text.strip()[1:] if _COMMAND.fullmatch(text.strip()[1:]) and text.strip()[0] == "/" else text
+        )
+    return None, typed
 
 
 def _piped(fields: list[str], encoding: str | None) -> Iterator[Prompt]:

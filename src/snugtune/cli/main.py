@@ -4,19 +4,41 @@ import atexit
 import gc
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import snugtune
 from snugtune.cli.commands import doctor, planning, sweeping, training, using, watching
 from snugtune.cli.restart import restart_to_train_on_cpu
 from snugtune.cli.streams import open_console
-from snugtune.spec.errors import SnugtuneError
+from snugtune.spec.errors import InputError, SnugtuneError
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """An unknown flag that another library has gets the name that it has here."""
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            # typer does not export the class of this error.
+            if flag := getattr(error, "option_name", None):
+                from snugtune.spec.other_names import hint_for
+
+                known = [str(each.name) for each in self.commands[ctx.invoked_subcommand].params]
+                if hint := hint_for(flag.lstrip("-").replace("-", "_"), known, as_flag=True):
+                    raise InputError(f"There is no such flag: {flag}.", hint.strip()) from None
+            raise
+
 
 # Plain help, since Rich would take longer to import than everything else together.
 app = typer.Typer(
-    rich_markup_mode=None, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
+    cls=_Commands,
+    rich_markup_mode=None,
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
 )
 
 app.command()(training.train)

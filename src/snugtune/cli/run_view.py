@@ -9,7 +9,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from snugtune.cli.evaluation_view import show_evaluation
 from snugtune.cli.plan_view import show_plan
 from snugtune.cli.text import finding_text, plain
-from snugtune.spec.plan import Plan
+from snugtune.reports.progress import Tracker
 from snugtune.spec.results import Event, TrainResult
 from snugtune.spec.units import format_duration, format_size
 
@@ -19,8 +19,7 @@ _SECONDS_BETWEEN_LINES = 10
 class RunDisplay:
     def __init__(self, console: Console) -> None:
         self._console = console
-        self._plan: Plan | None = None
-        self._loss: float | None = None
+        self._tracker = Tracker()
         self._printed = time.monotonic()
         self._bar = Progress(
             BarColumn(bar_width=None), TextColumn("{task.description}"), console=console, expand=True
@@ -34,6 +33,7 @@ class RunDisplay:
         self._stop_bar()
 
     def __call__(self, event: Event) -> None:
+        has_moved = self._tracker.hear(event)
         if event.stage:
             self._stop_bar()
             self._printed = time.monotonic()
@@ -41,33 +41,17 @@ class RunDisplay:
         elif event.finding:
             self._console.print(finding_text(event.finding))
         elif event.plan:
-            self._plan = event.plan
             show_plan(self._console, event.plan)
-        elif event.tokens and event.train_seconds and self._plan:
-            self._advance(event, event.tokens, event.tokens / event.train_seconds, self._plan)
+        elif has_moved:
+            self._advance(event)
 
-    def _advance(self, event: Event, tokens: int, rate: float, plan: Plan) -> None:
-        self._loss = self._loss if event.loss is None else event.loss
-        if event.steps:
-            plan = plan.model_copy(
-                update={"steps": event.steps, "tokens": plan.tokens * event.steps // plan.steps}
-            )
-        share = min(1.0, tokens / plan.tokens)
-        figures = [
-            f"{share:4.0%}",
-            f"step {event.step}/{plan.steps}",
-            "" if self._loss is None else f"loss {self._loss:.3f}",
-            f"{rate:,.0f} tokens/s",
-            format_size(event.memory_bytes or 0),
-            f"{format_duration(max(0, plan.tokens - tokens) / rate)} left",
-            "skipped" if event.skipped else "",
-        ]
-        line = "  ".join(filter(None, figures))
+    def _advance(self, event: Event) -> None:
+        share, line = self._tracker.share, "  ".join(self._tracker.figures)
         if self._console.is_terminal and not self._console.is_dumb_terminal:
             self._bar.update(self._task, completed=share, description=line)
             self._bar.start()
         elif time.monotonic() - self._printed > _SECONDS_BETWEEN_LINES or (
-            event.kind == "step" and event.step in (1, plan.steps)
+            event.kind == "step" and (event.step == 1 or share == 1)
         ):
             self._printed = time.monotonic()
             self._console.print(line)

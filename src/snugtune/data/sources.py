@@ -10,6 +10,7 @@ from snugtune.data.corpus import Corpus
 from snugtune.data.packing import Ints
 from snugtune.data.reading import names
 from snugtune.data.reading.locate import sources_in
+from snugtune.data.reading.rows import shown_name
 from snugtune.data.reading.source import Source, open_source
 from snugtune.data.tokens import split
 from snugtune.data.tokens.store import Kind, Store, joined
@@ -52,7 +53,12 @@ def open_parts(job: Job) -> list[Part]:
     for name, source in _open_all(job).items():
         own = source.held_out if job.eval and not (job.eval_data or job.held_out) else None
         parts.append(
-            Part(source, name, name, "split" if job.eval and not (job.eval_data or own) else "train")
+            Part(
+                source,
+                shown_name(name),
+                name,
+                "split" if job.eval and not (job.eval_data or own) else "train",
+            )
         )
         validation += [Part(own, f"the validation part of {name}", name, "held_out")] if own else []
     return [*parts, *([open_held_out(job)] if job.eval and job.eval_data else validation)]
@@ -60,7 +66,9 @@ def open_parts(job: Job) -> list[Part]:
 
 def open_held_out(job: Job) -> Part:
     assert job.eval_data is not None
-    return Part(_open(job, job.eval_data, part="held_out"), job.eval_data, job.eval_data, "held_out")
+    return Part(
+        _open(job, job.eval_data, part="held_out"), shown_name(job.eval_data), job.eval_data, "held_out"
+    )
 
 
 def _open(job: Job, name: str, **changes: Any) -> Source:

@@ -12,7 +12,7 @@ from snugtune.planner.search.searching import Search
 from snugtune.planner.search.variants import VARIANT_FIELDS, matmul_rate
 from snugtune.spec.plan import Plan, Rejected
 from snugtune.spec.setup import Setup
-from snugtune.spec.units import format_duration, format_size
+from snugtune.spec.units import format_duration, format_size, sizes_apart
 
 _MOST_RIVALS = 6
 # A share of the time that would be written as 0%.
@@ -160,7 +160,8 @@ def _why_too_large(rival: Estimate, search: Search) -> str | None:
     hardware, peak = search.problem.hardware, _likely_peak(rival, search)
     if peak > hardware.memory_bytes:
         about = "" if rival.setup in search.confirmed else "about "
-        return f"needs {about}{format_size(peak)}, over the budget of {format_size(hardware.memory_bytes)}"
+        need, budget = sizes_apart(peak, hardware.memory_bytes)
+        return f"needs {about}{need}, over the budget of {budget}"
     if rival.host_ram_bytes > (hardware.ram_bytes or math.inf):
         return f"needs {format_size(rival.host_ram_bytes)} of host RAM"
     return None
@@ -239,10 +240,10 @@ def why_nothing_fits(plan: Plan) -> tuple[str, str]:
     if peak > hardware.memory_bytes:
         largest = sorted((plan.memory | plan.modelled).items(), key=lambda item: -item[1])[:3]
         parts = ", ".join(f"{name} {format_size(size)}" for name, size in largest)
-        budget = format_size(hardware.memory_bytes)
-        need = f"{format_size(peak)}, and the budget is {budget}. Most of it is {parts}"
+        size, budget = sizes_apart(peak, hardware.memory_bytes)
+        need = f"{size}, and the budget is {budget}. Most of it is {parts}"
     else:
-        ram = format_size(hardware.ram_bytes or 0)
-        need = f"{format_size(plan.host_ram_bytes or 0)} of host RAM, and there is {ram}"
+        size, ram = sizes_apart(plan.host_ram_bytes or 0, hardware.ram_bytes or 0)
+        need = f"{size} of host RAM, and there is {ram}"
     changes = "".join(f"\n  {remedy.change}  ({format_size(remedy.peak_bytes)})" for remedy in plan.remedies)
     return f"Nothing fits. The leanest setup needs {need}.", f"Each of these would fit:{changes}"

@@ -2,9 +2,16 @@
 
 import difflib
 import importlib
+import itertools
+import re
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
 from types import ModuleType
 
+from snugtune.spec.text import with_escapes_visible
+
+_PACKAGE = Path(__file__).parents[1]
 RESUME_FIX = "--resume goes on from the last checkpoint."
 
 
@@ -20,6 +27,23 @@ class SnugtuneError(Exception):
 
     def __str__(self) -> str:
         return f"{self.message}\n{self.fix}" if self.fix else self.message
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows in place of a traceback: the caller's own line, the cause and the fix."""
+        frames = traceback.extract_tb(self.__traceback__)
+        callers = list(
+            itertools.takewhile(lambda frame: _PACKAGE not in Path(frame.filename).parents, frames)
+        )
+        fix = re.sub(
+            r"snugtune train (.+) --resume$", lambda run: f"snugtune.train({run[1]!r}, resume=True)", self.fix
+        )
+        lines = [f"In: {each.line}" for each in callers[-1:]] + [
+            f"{type(self).__name__}: {self.message}",
+            fix,
+        ]
+        if flag := re.search(r"(?<![\w-])--(?!help)([a-z][a-z-]+)", f"{self.message} {fix}"):
+            lines.append(f"In Python, the flag {flag[0]} is the argument {flag[1].replace('-', '_')}.")
+        return [with_escapes_visible(line) for line in lines if line]
 
 
 class InputError(SnugtuneError):

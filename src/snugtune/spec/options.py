@@ -1,13 +1,14 @@
 """A command's options, sorted into the settings that check them."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from snugtune.spec.base import Spec
-from snugtune.spec.errors import InputError, did_you_mean
+from snugtune.spec.errors import InputError
+from snugtune.spec.other_names import hint_for
 
 Name = str | os.PathLike[str]
 SpecType = TypeVar("SpecType", bound=Spec)
@@ -18,13 +19,33 @@ class Options:
         self._command, self.given = command, given_among(given)
         for key in self.given.keys() - known:
             raise InputError(
-                f"There is no such setting: --{key.replace('_', '-')}.",
-                f"{did_you_mean(key, known)}`snugtune {command} --help` lists them.",
+                f"There is no such setting: {key}.", f"{hint_for(key, known)}It takes: {', '.join(known)}."
             )
 
     def take(self, kind: type[SpecType], **defaults: Any) -> SpecType:
         settings = defaults | {key: value for key, value in self.given.items() if key in kind.model_fields}
         return validated(kind, settings, lambda key: f"--{(key or 'beams').replace('_', '-')}", self._command)
+
+
+def as_name(given: Any, what: str = "model") -> str:
+    """The hub name or the folder. A result of `train` and a loaded model each stand for their folder."""
+    if isinstance(given, str | os.PathLike):
+        return os.fspath(given)
+    fix = "Give a hub name, a folder, or the result of snugtune.train."
+    if hasattr(given, "state_dict"):
+        fix = (
+            "snugtune plans its memory before it loads a weight, so it loads models itself. Give the name that you "
+            "loaded it from. If you have changed it, call save_pretrained(FOLDER) on it and on its tokenizer, and "
+            "give that folder. Then delete your copy, to free its memory."
+        )
+    raise InputError(f"The {what} is of the type {type(given).__name__}, where a name was expected.", fix)
+
+
+def flattened(given: tuple[Any, ...]) -> list[Any]:
+    """So that `report([a, b])` is `report(a, b)`."""
+    return [
+        each for item in given for each in (item if isinstance(item, list | tuple | Iterator) else [item])
+    ]
 
 
 def given_among(options: dict[str, Any]) -> dict[str, Any]:

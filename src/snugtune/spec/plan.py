@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from snugtune.spec.base import Spec
+from snugtune.spec.base import Shown, Spec
 from snugtune.spec.findings import Finding
 from snugtune.spec.hardware import Hardware
 from snugtune.spec.setup import Setup
@@ -35,7 +35,7 @@ class Scaling(Spec):
     seconds: float
 
 
-class Plan(Spec):
+class Plan(Shown):
     """When nothing fits, it describes the setup that came nearest.
 
     The figures are None only in the run of a model that cannot be traced.

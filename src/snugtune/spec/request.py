@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from snugtune.spec.errors import InputError, did_you_mean
+from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 from snugtune.spec.job_file import job_file_text, read_job_file
 from snugtune.spec.machine import Machine
-from snugtune.spec.options import SpecType, given_among, validated
+from snugtune.spec.options import SpecType, as_name, given_among, validated
+from snugtune.spec.other_names import hint_for
 from snugtune.spec.saving import Saving
 from snugtune.spec.setup import Setup
 from snugtune.spec.torchrun import torchrun_place
@@ -57,7 +58,7 @@ class Request:
     @classmethod
     def of(cls, model: str | os.PathLike[str], options: dict[str, Any]) -> "Request":
         """`model` may be a job file, which the options then override. None is an option not given."""
-        model = os.fspath(model)
+        model = as_name(model)
         given = given_among(options)
         metric = given.pop("metric", None) or None
         if given.get("resume") and _is_run_to_resume(model, given):
@@ -89,8 +90,8 @@ class Request:
 
         for key in (key for key in settings if key not in _KEYS):
             raise InputError(
-                f"There is no such setting: {place(str(key))}.",
-                f"{did_you_mean(str(key), _KEYS)}`snugtune train --help` lists them.",
+                f"There is no such setting: {key if key in given else place(str(key))}.",
+                f"{hint_for(str(key), [*_KEYS, 'metric'])}`snugtune train --help` lists them.",
             )
 
         def take(kind: type[SpecType]) -> SpecType:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import model_serializer
 
-from snugtune.spec.base import Spec
+from snugtune.spec.base import Shown, Spec
 from snugtune.spec.findings import Finding
 from snugtune.spec.plan import Plan
 from snugtune.spec.readings import Reading
@@ -80,7 +80,7 @@ class SourceScores(Spec):
     tuned: Scores
 
 
-class Evaluation(Spec):
+class Evaluation(Shown):
     """The defaults are for the summaries of runs that had only the losses."""
 
     examples: int
@@ -110,7 +110,7 @@ class Evaluation(Spec):
     findings: tuple[Finding, ...] = ()
 
 
-class TrainResult(Spec):
+class TrainResult(Shown):
     """Measured, apart from `plan`."""
 
     format_version: int = 1
@@ -129,6 +129,10 @@ class TrainResult(Spec):
     plan: Plan
     eval: Evaluation | None
     findings: tuple[Finding, ...]
+
+    def __fspath__(self) -> str:
+        """So that a result is accepted wherever its run is."""
+        return self.out
 
 
 class ReportResult(Spec):

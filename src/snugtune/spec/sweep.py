@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from snugtune.spec.base import Spec
+from snugtune.spec.base import Shown, Spec
 from snugtune.spec.errors import InputError, did_you_mean
 from snugtune.spec.job import Job
 from snugtune.spec.options import validated
@@ -48,7 +48,7 @@ class Trial(Spec):
         return f"{self.behind:+.4f} against the winner, {'within noise' if self.within_noise else 'clearly worse'}"
 
 
-class SweepResult(Spec):
+class SweepResult(Shown):
     format_version: int = 1
     trials: tuple[Trial, ...]
     best: dict[str, Any]
@@ -60,6 +60,10 @@ class SweepResult(Spec):
     report: str
     # The winner's finished run, whose evaluation is on other rows.
     run: TrainResult
+
+    def __fspath__(self) -> str:
+        """So that it is accepted wherever the winner's run is."""
+        return self.out
 
 
 def checked_tries(given: Any, options: Mapping[str, Any]) -> Tries:

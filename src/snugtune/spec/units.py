@@ -46,6 +46,20 @@ def format_size(size: float) -> str:
     return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
 
 
+def sizes_apart(first: float, second: float) -> tuple[str, str]:
+    """Two sizes that are compared, with as many digits as it takes to tell them apart."""
+    if first == second or format_size(first) != format_size(second):
+        return format_size(first), format_size(second)
+    unit, name = (2**30, "GiB") if first >= 2**30 else (2**20, "MiB")
+    forms = (
+        (f"{first / unit:.{n}f} {name}", f"{second / unit:.{n}f} {name}")
+        for n in range(1 + 2 * (name == "GiB"), 7)
+    )
+    return next(
+        (pair for pair in forms if pair[0] != pair[1]), (f"{first:,.0f} bytes", f"{second:,.0f} bytes")
+    )
+
+
 def format_duration(seconds: float) -> str:
     for unit, length, least in (("days", 86400, 2), ("h", 3600, 1.5), ("min", 60, 1.5)):
         if seconds >= least * length:

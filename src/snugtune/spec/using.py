@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from snugtune.spec.base import Spec
+from snugtune.spec.base import Shown, Spec
 from snugtune.spec.findings import Finding
 from snugtune.spec.setup import Dtype, Quantize
 
@@ -74,7 +74,7 @@ class Answering(Spec):
     answers: Annotated[int, Field(ge=0)] | None = None
 
 
-class Generation(Spec):
+class Generation(Shown):
     # With several prompts, their answers on a line each.
     text: str
     texts: tuple[str, ...]

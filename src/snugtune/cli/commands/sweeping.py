@@ -8,6 +8,7 @@ import snugtune
 from snugtune.cli.options import (
     ANSWERS,
     JOB_FLAGS,
+    METRIC,
     SAVING,
     TRACK,
     Data,
@@ -24,7 +25,7 @@ from snugtune.spec.clock import clock_running
 _TRY_HELP = "A setting and its values, such as lr=1e-4,1e-3. Repeat it to try every combination."
 
 
-@with_flags([*JOB_FLAGS, ANSWERS, *SAVING, TRACK])
+@with_flags([*JOB_FLAGS, METRIC, ANSWERS, *SAVING, TRACK])
 def sweep(
     model: Model,
     data: Data = None,

@@ -8,6 +8,7 @@ from snugtune.data.reading.container import Container
 from snugtune.data.reading.delimited import Delimited
 from snugtune.data.reading.json_files import looks_like_json, open_json
 from snugtune.data.reading.plain_files import SOURCE_OF, TARGET_OF, AlignedFiles, Document
+from snugtune.data.reading.rows import shown_name
 from snugtune.data.reading.text_file import FORMATS, TextFile, format_suffix, open_bytes
 from snugtune.data.reading.workbook import Sheet
 from snugtune.spec.errors import InputError
@@ -46,7 +47,10 @@ def open_file(path: Path, wanted: Sequence[str], encoding: str | None) -> Contai
         return AlignedFiles(path, encoding)
     file = TextFile(path, encoding)
     if looks_like_json(file):
-        return open_json(file)
+        rows = open_json(file)
+        if (shown := shown_name(rows.name)) != rows.name:
+            rows.name, rows.unit = shown, "row"
+        return rows
     if suffix not in TEXT_SUFFIXES and file.head.lstrip()[:14].lower().startswith(
         ("<!doctype html", "<html")
     ):

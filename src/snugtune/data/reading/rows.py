@@ -18,6 +18,13 @@ from snugtune.data.reading.limits import MAX_NESTING, TOO_DEEP, BadRow
 from snugtune.spec.errors import InputError
 
 _KINDS = "Give a list of dicts, a pandas DataFrame, a datasets.Dataset, or the path of a file."
+# Begins the name of the temporary folder that holds rows from memory.
+ROWS_FOLDER = "snugtune-rows-"
+
+
+def shown_name(name: str) -> str:
+    """What messages call some data. Rows from memory go by their argument, as in `<eval_data>`."""
+    return f"<{Path(name).stem}>" if Path(name).parent.name.startswith(ROWS_FOLDER) else name
 
 
 def write_rows(rows: object, path: Path) -> None:

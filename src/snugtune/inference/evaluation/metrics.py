@@ -28,6 +28,8 @@ class Metric:
     @classmethod
     def of(cls, given: str | Function) -> "Metric":
         """Checks now what can be checked, since the first call may come after hours of training."""
+        if isinstance(given, Metric):
+            return given
         function = load_function(given)
         name = name_of(function)
         try:

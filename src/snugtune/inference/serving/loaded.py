@@ -21,7 +21,7 @@ from snugtune.planner.stating import machines_of
 from snugtune.spec.errors import DoesNotFitError, InputError
 from snugtune.spec.job import Job
 from snugtune.spec.machine import Machine
-from snugtune.spec.units import format_size
+from snugtune.spec.units import sizes_apart
 
 # Of a run's own pins, those that say how its model must be computed.
 _INHERITED_PINS = ("path", "dtype", "storage")
@@ -75,10 +75,10 @@ class PlannedModel:
         """`smaller` names what the user can make smaller."""
         serving = self.serving
         if not serving.fits:
-            needed, given = serving.peak_bytes[0], serving.devices[0].memory_bytes
+            needed, given = sizes_apart(serving.peak_bytes[0], serving.devices[0].memory_bytes)
             how = "with every layer streamed" if serving.setup.path != "stock" else "and cannot be streamed"
             raise DoesNotFitError(
-                f"{self.saved.name} needs {format_size(needed)} {how}, and there is {format_size(given)}.",
+                f"{self.saved.name} needs {needed} {how}, and there is {given}.",
                 f"Allow more with --memory, or lower {smaller}.",
             )
         return self
@@ -98,46 +98,41 @@ class PlannedModel:
     @contextmanager
     def loaded(self) -> Iterator[Generator]:
         """An adapter starts switched off: see `switch_on`. Afterwards, drop the result and `free_memory`."""
-        serving, source = self.serving, self.saved.source
-        devices = [Device.named(each.device or "cpu") for each in serving.devices]
+        with self.within_budget():
+            yield self.load()
+
+    @contextmanager
+    def within_budget(self) -> Iterator[None]:
         self._budgets = [
             Budget.of(each, peak)
-            for each, peak in zip(serving.devices, serving.peak_bytes, strict=True)
+            for each, peak in zip(self.serving.devices, self.serving.peak_bytes, strict=True)
             if peak
         ]
         with ExitStack() as stack:
             # The first device comes last, and so stays the current one.
             for budget in reversed(self._budgets):
                 stack.enter_context(budget.kept())
-            checkpoint, is_fast = source.checkpoint(), serving.setup.path != "stock"
-            loader = (
-                PlacedLoader(source, serving.setup, devices, checkpoint, serving.placement)
-                if is_fast
-                else None
-            )
-            network = assemble(
-                source,
-                self.job,
-                serving.setup,
-                devices[0],
-                checkpoint,
-                tuple(self.saved.new_rows),
-                loader=loader,
-            )
-            layer_devices = serving.placement.of_layers(devices)
-            network.backbone.place(layer_devices)
-            heap.release()
-            network.requires_grad_(False).eval()
-            saved, graphs = self.saved, Graphs() if serving.setup.cuda_graphs else None
-            yield Generator(
-                network,
-                layer_devices,
-                serving.batching,
-                source.facts,
-                saved.stop_ids,
-                saved.generation,
-                graphs,
-            )
+            yield
+
+    def load(self) -> Generator:
+        """Call it, and use its result, only `within_budget`."""
+        saved, serving, source = self.saved, self.serving, self.saved.source
+        devices = [Device.named(each.device or "cpu") for each in serving.devices]
+        checkpoint, is_fast = source.checkpoint(), serving.setup.path != "stock"
+        loader = (
+            PlacedLoader(source, serving.setup, devices, checkpoint, serving.placement) if is_fast else None
+        )
+        network = assemble(
+            source, self.job, serving.setup, devices[0], checkpoint, tuple(saved.new_rows), loader=loader
+        )
+        layer_devices = serving.placement.of_layers(devices)
+        network.backbone.place(layer_devices)
+        heap.release()
+        network.requires_grad_(False).eval()
+        graphs = Graphs() if serving.setup.cuda_graphs else None
+        return Generator(
+            network, layer_devices, serving.batching, source.facts, saved.stop_ids, saved.generation, graphs
+        )
 
     def peak_bytes(self) -> int:
         """Measured on the fullest device, until another model is loaded."""
