@@ -26,7 +26,7 @@ STEPS = [[0, 1, 2, 3, 4], [5], [6, 0, 2], [1, 4, 5, 3]]
 def build(case, group):
     job, source = open_job(case["folder"], **{"weight_decay": 0.1, "max_grad_norm": 0.5, **case["job"]})
     setup = Setup(**case["setup"]) if group.size > 1 else Setup(**case["setup"]).on_one_device()
-    return build_engine(source, job, setup, Device("cpu"), group, new_token_ids=(5, 9))
+    return build_engine(source, job, setup, Device("cpu"), group, new_token_ids=(5, 9), unknown_id=2)
 
 
 def learn(engine, steps, lr=0.003):

@@ -30,6 +30,7 @@ from snugtune.models.peft_settings import lora_settings
 from snugtune.models.probe.probing import traits_by_kind, traits_of
 from snugtune.models.runtime import Runtime
 from snugtune.models.source import ModelSource
+from snugtune.models.starting_rows import start_as_unknown
 from snugtune.models.stock import StockNetwork, attention_implementation
 from snugtune.models.t5 import T5_TYPES, T5Backbone, decoder_start_id
 from snugtune.models.targets import matches, transformer_layers
@@ -61,10 +62,12 @@ def assemble(
     new_token_ids: tuple[int, ...] = (),
     shard: Callable[[nn.Module], object] | None = None,
     loader: Loader | None = None,
+    unknown_id: int | None = None,
 ) -> Network:
     """`job` has its defaults resolved. With no checkpoint the weights have no values.
 
     A setup that shards weights needs `shard`, which gets each layer as soon as it is loaded, and then the rest.
+    For training, `unknown_id` is the tokenizer's, from whose row an encoder-decoder's new tokens start.
     """
     loader = loader or Loader(source, setup, device, checkpoint)
     earlier = SavedAdapter.open(job.adapter) if job.adapter and checkpoint else None
@@ -87,9 +90,15 @@ def assemble(
     if earlier is not None:
         earlier.load_into(network, earlier_rows)
     if shard is not None:
-        for module in (*network.layers(), network):
-            loader.materialize(module)
-            shard(module)
+        for layer in network.layers():
+            loader.materialize(layer)
+            shard(layer)
+        loader.materialize(network)
+    fresh_ids = [each for each in new_token_ids if each not in earlier_rows]
+    if fresh_ids and unknown_id is not None and source.is_seq2seq:
+        start_as_unknown(network, fresh_ids, unknown_id)
+    if shard is not None:
+        shard(network)
     return network.train()
 
 

@@ -17,6 +17,8 @@ from snugtune.step.rules import BETAS, EPSILON, MOMENTS, AdamW, Rule, State, rul
 
 # A larger weight is updated some rows at a time, which bounds the fp32 copies that an update makes.
 _PIECE = 2**23
+# An encoder-decoder's new rows start near their place, and at their whole gain one step would move a logit by tens.
+_STARTED_ROWS_RATIO = 0.05
 
 
 class Optimizer:
@@ -27,7 +29,7 @@ class Optimizer:
         self._weight_decay = job.weight_decay
         self._rule = rule_named(setup.optimizer, network.runtime.device)
         self._moment_dtype = TORCH_DTYPES[setup.adapter_storage]
-        self._quicker, self._lora_plus = _quicker_under_lora_plus(network, parameters), job.lora_plus or 1.0
+        self._ratios = _rate_ratios(network, parameters)
         self._projected: dict[Tensor, Rule] = {}
         if job.method == "galore":
             assert job.rank and job.targets
@@ -83,7 +85,7 @@ class Optimizer:
         return self._weight_decay if len(getattr(parameter, "ds_shape", parameter.shape)) > 1 else 0.0
 
     def _ratio(self, parameter: Tensor) -> float:
-        return self._lora_plus if id(parameter) in self._quicker else 1.0
+        return self._ratios.get(id(parameter), 1.0)
 
     def _update_alone(self, parameter: nn.Parameter, lr: float) -> None:
         assert parameter.grad is not None
@@ -131,15 +133,17 @@ def set_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
         group["lr"] = lr * group["lr_ratio"]
 
 
-def _quicker_under_lora_plus(network: Network, parameters: list[nn.Parameter]) -> set[int]:
-    """By id: LoRA's B and DoRA's magnitudes, as in PEFT. `parameters` may be shards, in the network's order."""
-    if not network.runtime.job.lora_plus:
-        return set()
-    own = {
-        id(each) for each in (*(up for _, up in network.adapters().values()), *network.magnitudes().values())
-    }
-    trained = (each for each in network.parameters() if each.requires_grad)
-    return {id(given) for given, each in zip(parameters, trained, strict=True) if id(each) in own}
+def _rate_ratios(network: Network, parameters: list[nn.Parameter]) -> dict[int, float]:
+    """By id, the parameters whose rate is a multiple of the job's. They may be shards, in the network's order."""
+    ratios: dict[int, float] = {}
+    if ratio := network.runtime.job.lora_plus:
+        # LoRA's B and DoRA's magnitudes, as in PEFT.
+        quicker = *(up for _, up in network.adapters().values()), *network.magnitudes().values()
+        ratios = dict.fromkeys(map(id, quicker), ratio)
+    if network.new_rows is not None and network.model.config.is_encoder_decoder:
+        ratios[id(network.new_rows.change_ND)] = _STARTED_ROWS_RATIO
+    trained = (id(each) for each in network.parameters() if each.requires_grad)
+    return {id(given): ratios[own] for given, own in zip(parameters, trained, strict=True) if own in ratios}
 
 
 def round_stochastically(value: Tensor) -> Tensor:

@@ -133,7 +133,9 @@ class Worker:
             alone = setup.on_one_device().model_copy(update={"checkpointed_layers": 0})
             if (first := source.first_layer_alone()) is not None:
                 check_backbone(assemble(first, job, alone, device, source.checkpoint()), data.train)
-        engine = build_engine(source, job, setup, device, self._group, data.new_token_ids)
+        engine = build_engine(
+            source, job, setup, device, self._group, data.new_token_ids, data.tokenizer.unk_token_id
+        )
         if setup.path != "stock" and not setup.shards_weights:
             check_backbone(engine.network, data.train)
         return engine

@@ -21,8 +21,12 @@ def build_engine(
     device: Device,
     group: Group,
     new_token_ids: tuple[int, ...] = (),
+    unknown_id: int | None = None,
 ) -> Engine:
     module, name = _ENGINES[setup.engine].split(".")
     kind: type[Engine] = getattr(importlib.import_module(f"{__package__}.{module}"), name)
     shard = kind.sharder(job, setup, device)
-    return kind(assemble(source, job, setup, device, source.checkpoint(), new_token_ids, shard), group)
+    network = assemble(
+        source, job, setup, device, source.checkpoint(), new_token_ids, shard, None, unknown_id
+    )
+    return kind(network, group)
