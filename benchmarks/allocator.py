@@ -67,12 +67,17 @@ JOBS = {
         for place, ram in (("ram", "32GB"), ("disk", "16GB"))
     },
     "fp8": Job("Devstral-Small-2-24B-Instruct", "RTX4090", (2048, 2048), 8, {"ram": "16GB"}),
+    "dpo": Job(
+        "Qwen3-8B", "RTX3060", ((500, 512), (1500, 1530)), 2, {"objective": "dpo", "max_length": 2048}
+    ),
+    "grpo": Job("Qwen3-0.6B", "RTX3060", ((300, 400), (30, 40)), 4, {"objective": "grpo", "reward": "exact"}),
 }
 
 
 def run(job: Job, models: Path, scratch: Path, is_tight: bool) -> dict[str, Any]:
     model, count = hollow.write_model(models / job.model, scratch / "model"), _STEPS * job.batch_size
     make_rows = hollow.pairs if isinstance(job.lengths[0], tuple) else hollow.documents
+    make_rows = hollow.preferences if job.options.get("objective") == "dpo" else make_rows
     data = scratch / "data.jsonl"
     data.write_text("".join(json.dumps(row) + "\n" for row in make_rows(count, *job.lengths)))
     # Documents are otherwise cut into shorter windows.

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import transformers
 import typer
+from feedback import labelled, pairs
 from peft import PeftModel
 
 import snugtune
@@ -41,6 +42,8 @@ MODELS = {
     "google/flan-ul2": "ul2",
     "google-t5/t5-11b": "t5",
     "HuggingFaceTB/SmolLM2-135M": "llama",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "llama",
+    "Qwen/Qwen3-8B": "llama",
     "meta-llama/Llama-2-7b-hf": "llama",
     "stabilityai/stablelm-2-1_6b": "stablelm",
 }
@@ -62,11 +65,15 @@ FILES = {
 }
 # What a page takes its reader to have already.
 PAGE_FILES = {
+    "preferences.md": {
+        "pairs.jsonl": "".join(json.dumps(row) + "\n" for row in pairs(70)),
+        "labelled.jsonl": "".join(json.dumps(row) + "\n" for row in labelled(12)),
+    },
     "watching.md": {
         "train.py": "",
         "Makefile": "all:\n",
         "job.yaml": "model: MODEL\ndata: DATA\nmax_steps: 2\n",
-    }
+    },
 }
 EARLIER_COMMANDS = {
     "memory.md": ["train MODEL DATA --rope-scaling 4 --max-steps 2 --no-eval --out RUN"],

@@ -69,11 +69,13 @@ class Estimate:
 
     @property
     def peak_tensor_bytes(self) -> int:
-        return sum(self.parts.values())
+        return sum(self.parts.values()) + sum(
+            self.modelled.get(name, 0) for name in ("sampling", "reference")
+        )
 
     @property
     def peak_bytes(self) -> int:
-        return self.peak_tensor_bytes + sum(self.modelled.values())
+        return sum(self.parts.values()) + sum(self.modelled.values())
 
 
 def figures_of(trace: Trace, sample: Sample, setup: Setup, problem: Problem) -> Figures:
