@@ -63,6 +63,10 @@ def show_plan(console: Console, plan: Plan) -> None:
         f"  Time    {format_duration(quick)} to {format_duration(slow)} for {plan.steps:,} steps and "
         f"{plan.tokens:,} tokens, at about {plan.tokens_per_second:,.0f} tokens/s"
     )
+    if plan.reference_seconds:
+        console.print(
+            f"          and first about {format_duration(plan.reference_seconds)} to score the answers"
+        )
     ram, disk = format_size(plan.host_ram_bytes or 0), format_size(plan.disk_bytes or 0)
     spill = f" and {format_size(plan.spill_bytes)} for streaming" if plan.spill_bytes else ""
     console.print(f"  Host    {ram} of RAM, {disk} of disk for the result{spill}")

@@ -67,6 +67,8 @@ def show_result(console: Console, result: TrainResult) -> None:
     plan = result.plan
     predicted_time = f" (predicted {format_duration(plan.seconds)})" if plan.seconds else ""
     predicted_peak = f" (predicted {format_size(plan.peak_bytes)})" if plan.peak_bytes else ""
+    if result.reference_seconds:
+        console.print(f"Scoring with the starting model took {format_duration(result.reference_seconds)}.")
     console.print(
         f"Measured: {result.steps:,} steps in {format_duration(result.train_seconds)}{predicted_time}, "
         f"{result.tokens / result.train_seconds:,.0f} tokens/s, "

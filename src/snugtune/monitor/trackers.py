@@ -12,6 +12,8 @@ from snugtune.spec.errors import import_extra
 from snugtune.spec.findings import Finding
 from snugtune.spec.results import Event
 
+_OF_FEEDBACK = ("preference_accuracy", "margin", "reward", "answer_tokens")
+
 
 class Tracker(Protocol):
     def open(self, folder: Path, settings: dict[str, Any]) -> None: ...
@@ -124,7 +126,7 @@ class Trackers:
             scalars["held_out/loss"] = event.loss
         elif event.kind == "step":
             last, self._last_step = self._last_step, event
-            for name in ("loss", "lr", "grad_norm", "tokens", "memory_bytes"):
+            for name in ("loss", "lr", "grad_norm", "tokens", "memory_bytes", *_OF_FEEDBACK):
                 scalars[f"train/{name}"] = getattr(event, name)
             scalars["train/tokens_per_second"] = pace_between(last, event)
         elif event.reading and self._last_step:

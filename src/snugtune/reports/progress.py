@@ -24,7 +24,9 @@ class Tracker:
         tokens, rate = self.plan.tokens * steps / self.plan.steps, event.tokens / event.train_seconds
         # The step that is under way, so that a run that has begun is never at step 0.
         step = min(steps, (event.step or 0) + (event.kind == "progress"))
-        self.share = 1.0 if event.kind == "step" and step == steps else min(1.0, event.tokens / tokens)
+        # GRPO's plan has the tokens of answers that all reach their limit, so there the steps tell more.
+        by_steps = (event.step or 0) / steps if event.reward is not None or step == steps else 0
+        self.share = min(1.0, max(event.tokens / tokens, by_steps))
         for name, form in _LEARNING.items():
             if (value := getattr(event, name)) is not None:
                 self._learning[name] = form.format(value)
@@ -34,7 +36,7 @@ class Tracker:
             *self._learning.values(),
             f"{rate:,.0f} tokens/s",
             format_size(event.memory_bytes or 0),
-            f"{format_duration((1 - self.share) * tokens / rate)} left",
+            f"{format_duration(event.train_seconds * (1 / self.share - 1))} left",
             *["skipped"] * bool(event.skipped),
         ]
         return True

@@ -32,11 +32,14 @@ class Progress:
     @contextmanager
     def following(self, network: Network) -> Iterator[None]:
         """Counts each layer that a micro-batch passes, in either direction."""
-        layers = network.layers()
+        # Most of a GRPO step is sampling, of which nobody knows how much is left.
+        layers = network.layers() if network.runtime.job.objective != "grpo" else []
 
         def start(_: Network, inputs: tuple[Batch]) -> None:
-            # Every process gets about as many tokens.
-            tokens = inputs[0].token_count * self._group.size * network.training
+            # A pair's prompt counts once, and every process gets about as many tokens.
+            batch = inputs[0]
+            prompts = (batch.token_count - batch.trained_count) * batch.is_first_answer.mean()
+            tokens = (batch.trained_count + prompts) * self._group.size * network.training
             self._tokens_per_layer = tokens / max(1, len(layers)) / (1 + _BACKWARD_WEIGHT)
 
         def passed(_layer: Any, _inputs: Any, output: Any) -> None:
