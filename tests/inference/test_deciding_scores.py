@@ -134,6 +134,7 @@ def test_an_untaught_model_generates_only_labels_however_it_decodes(tiny_model, 
     assert snugtune.generate(run, "Ticket", hold_to_labels=False).text not in LABELS
 
 
+@pytest.mark.slow
 def test_a_run_that_goes_on_with_one_label_keeps_them_all(labelled, tmp_path):
     later = snugtune.train(labelled.out, tickets([0, 3]), max_steps=1, lr=0, eval=False, out=tmp_path)
     assert snugtune.generate(later.out, "7 yyy").text == "card_lost"
@@ -159,6 +160,7 @@ def test_a_file_runs_when_the_command_names_it_and_never_for_a_job_file(command,
     assert code == 0 and json.loads(output)["tuned"]["metrics"] == {"size": 6}
 
 
+@pytest.mark.slow
 def test_a_failing_metric_loses_neither_the_run_nor_the_answers(tiny_model, labelled, tmp_path):
     def broken(answer, expected):
         return 1 / 0
