@@ -23,89 +23,114 @@ DATA = [
     Flag(
         "objective",
         str,
-        "auto takes dpo for chosen and rejected answers, kto for true and false labels, and else sft.",
+        "auto picks dpo for chosen and rejected answers, kto for true and false labels, and otherwise sft.",
         "auto|sft|dpo|kto|grpo",
     ),
     Flag("prompt", str, 'Template for the prompt, such as "{question} {context}".', "TEMPLATE"),
     Flag("response", str, 'Template for the answer, such as "{answer}".', "TEMPLATE"),
-    Flag("encoding", str, "Of the data's text, such as cp1252 or shift_jis. Default: detected.", "NAME"),
+    Flag("encoding", str, "The data's encoding, such as cp1252 or shift_jis. Default: detected.", "NAME"),
     Flag("weights", str, "Each source's share of the examples. Default: by their sizes.", "3,1"),
     Flag(
         "max_length",
         int,
-        "Most tokens in an example, or in an encoder-decoder's source. Default: nothing is cut.",
+        "Most tokens in an example, or in an encoder-decoder's source. Default: no truncation.",
     ),
     Flag("max_target_length", int, "Most tokens in an encoder-decoder's target, or in a sampled answer."),
     Flag("tokenizer", str, "Where the tokenizer is, when MODEL has none.", "NAME"),
-    Flag("eval_data", str, "Held-out data. Default: a seeded split of DATA.", "FILE"),
+    Flag("eval_data", str, "Data to evaluate on. Default: rows held out from DATA.", "FILE"),
     Flag(
         "held_out", float, "The share of each source to hold out, or a count. Default: 0.05, up to 256.", "N"
     ),
     Flag(
-        "set_aside", int, "Training rows that a sweep keeps to choose on. Default: by the run's length.", "N"
+        "set_aside",
+        int,
+        "Training rows that a sweep keeps for choosing its winner. Default: by the run's length.",
+        "N",
     ),
     Flag(
         "split",
         str,
-        "Hold rows out by their own text, or by a shuffle of all. Default: hash.",
+        "Choose held-out rows by a hash of their text, or at random. Default: hash.",
         "hash|shuffle",
     ),
     Flag("eval", bool, "Hold examples out, and compare with the base model. Default: yes."),
-    Flag("drop_long", bool, "Leave out training examples that are over a limit, in place of cutting them."),
+    Flag("drop_long", bool, "Drop training examples that are over a limit, instead of truncating them."),
     Flag(
         "template_arg",
         list[str],
-        "For the chat template, such as enable_thinking=false. May be repeated.",
+        "An argument for the chat template, such as enable_thinking=false. May be repeated.",
         "KEY=VALUE",
     ),
     Flag("template_date", str, "The date that a chat template writes. Default: today.", "YYYY-MM-DD"),
     Flag("source_lang", str, "The language to translate from, such as en. Default: from the data.", "CODE"),
     Flag("target_lang", str, "The language to translate into. Default: from the data.", "CODE"),
-    Flag("skip_bad_rows", bool, "Count broken rows and go on, in place of stopping."),
-    Flag("repair_tokenizer", bool, "Give tokens to characters that the tokenizer loses. Default: yes."),
-    Flag(
-        "rope_scaling", float, "Stretch rotary positions by this factor, for inputs past the model's limit."
-    ),
-    Flag("seed", int, "Of the split, the order, the adapters and dropout. Default: 0."),
+    Flag("skip_bad_rows", bool, "Skip and count broken rows, instead of stopping."),
+    Flag("repair_tokenizer", bool, "Add tokens for characters that the tokenizer loses. Default: yes."),
+    Flag("rope_scaling", float, "Linear RoPE scaling by this factor, for inputs beyond the model's context."),
+    Flag("seed", int, "Seeds the split, the data's order, the adapters and dropout. Default: 0."),
 ]
 LEARNING = [
-    Flag("method", str, "Default: lora.", "lora|full|galore"),
-    Flag("rank", int, "Default: 16 for LoRA, 128 for GaLore."),
+    Flag("method", str, "What is trained: adapters, or every weight. Default: lora.", "lora|full|galore"),
+    Flag("rank", int, "The rank of the adapters. Default: 16, or 128 for GaLore's projection."),
     Flag(
-        "expert_rank", int, "Of each expert's adapter. Default: the rank over the number of active experts."
+        "expert_rank",
+        int,
+        "The rank of each expert's adapter. Default: --rank divided by the number of active experts.",
     ),
-    Flag("alpha", float, "LoRA's scale is alpha over rank. Default: twice the rank."),
+    Flag("alpha", float, "LoRA's scale is alpha divided by the rank. Default: twice the rank."),
     Flag(
-        "targets", str, "Linear layers to adapt, `experts` or `router`. Default: all but the router.", "A,B"
+        "targets",
+        str,
+        "The layers to adapt, like PEFT's target_modules, or `experts` or `router`. Default: all but routers.",
+        "A,B",
     ),
-    Flag("rslora", bool, "Divide alpha by the root of the rank. Its default is then 8."),
-    Flag("dora", bool, "Also train the length of each row of an adapted weight."),
-    Flag("lora_plus", float, "Train LoRA's second matrix at this multiple of the learning rate.", "RATIO"),
+    Flag("rslora", bool, "rsLoRA: divide alpha by the square root of the rank. Alpha then defaults to 8."),
+    Flag("dora", bool, "DoRA: also train the magnitude of each row of an adapted weight."),
+    Flag("lora_plus", float, "LoRA+: train the B matrices at this multiple of the learning rate.", "RATIO"),
     Flag("adapter", str, "Go on training this run's adapter. A run as MODEL does the same.", "RUN"),
     Flag("freeze_embeddings", bool, "With full and galore, leave the embedding and the head as they are."),
     Flag(
         "lr", str, "Peak learning rate, or auto to try several. Default: by the model and the method.", "RATE"
     ),
-    Flag("epochs", float, "Default: 1, or 3 with under 1,000 examples."),
+    Flag("epochs", float, "Passes over the data. Default: 1, or 3 with under 1,000 examples."),
     Flag("max_steps", int, "Optimizer steps, in place of --epochs."),
-    Flag("time", str, "Train for as long as lets the whole command end in this time.", "45min"),
-    Flag("batch_size", int, "Examples in each optimizer step. Default: 16 for encoder-decoders, else 8."),
-    Flag("schedule", str, "Default: linear.", "linear|cosine|constant"),
+    Flag("time", str, "Size the run so that the whole command ends in this time.", "45min"),
+    Flag(
+        "batch_size",
+        int,
+        "Examples in each optimizer step, over all devices. Default: 8, or 16 for encoder-decoders.",
+    ),
+    Flag("schedule", str, "The learning-rate schedule. Default: linear.", "linear|cosine|constant"),
     Flag("warmup", float, "Share of the steps that warm up. Default: 0.05."),
     Flag("weight_decay", float, "Default: 0."),
     Flag("max_grad_norm", float, "Clip gradients to this norm; 0 for never. Default: 1."),
     Flag("label_smoothing", float, "Default: 0."),
-    Flag("dropout", float, "The model's own dropout. Default: as in its config."),
+    Flag(
+        "dropout",
+        float,
+        "Replaces the model's own dropout rates. Default: as in its config, but 0 in DPO, KTO and GRPO.",
+    ),
     Flag("lora_dropout", float, "Default: 0."),
-    Flag("eval_every", int, "Steps between held-out losses. Default: five in a run, on a sample.", "STEPS"),
-    Flag("keep_best", bool, "Save the model of the best held-out loss, if the last is worse. Default: yes."),
-    Flag("patience", int, "Stop after this many held-out losses that are no better than the best."),
+    Flag(
+        "eval_every",
+        int,
+        "Steps between checks of the held-out loss. Default: five checks in a run.",
+        "STEPS",
+    ),
+    Flag(
+        "keep_best",
+        bool,
+        "Save the model with the best held-out loss, if the last is clearly worse. Default: yes.",
+    ),
+    Flag(
+        "patience", int, "Stop early after this many checks in a row that do not improve the held-out loss."
+    ),
 ]
 REWARD = Flag("reward", str, "What scores an answer under GRPO.", "exact|number|sql|FILE.py:FUNCTION")
 OBJECTIVE = [
     Flag("beta", float, "How tightly the model is held to its start. Default: 0.1, and 0 for GRPO."),
     Flag("preference_loss", str, "DPO's loss. Default: sigmoid.", "sigmoid|ipo|normalized"),
-    Flag("sft_weight", float, "Adds so much of the chosen answers' supervised loss to DPO's. Default: 0."),
+    Flag("sft_weight", float, "The weight of a supervised loss on DPO's chosen answers. Default: 0."),
     Flag("undesirable_weight", float, "KTO's weight for the rows that are labelled false. Default: 1."),
     REWARD,
     Flag("generations", int, "Answers that GRPO samples for each prompt. Default: 8.", "N"),
@@ -113,26 +138,44 @@ OBJECTIVE = [
 SAVING = [
     Flag("save_every", int, "Write a checkpoint after this many steps.", "STEPS"),
     Flag("save_minutes", float, "Write a checkpoint after this long. Default: 10."),
-    Flag("keep_checkpoints", int, "How many of the latest to keep. Default: 3."),
+    Flag("keep_checkpoints", int, "How many checkpoints to keep. Default: 3."),
     Flag("resume", bool, "Go on with the run in --out, or in the run folder given as MODEL."),
 ]
 INEXACT = [
     Flag(
-        "quantize", str, "auto quantizes only if it must, or to be over twice as fast.", "auto|none|nf4|int8"
+        "quantize",
+        str,
+        "auto quantizes only if the job does not fit otherwise, or would be over twice as slow.",
+        "auto|none|nf4|int8",
     ),
-    Flag("optimizer", str, "auto takes AdamW by the same rule.", "auto|adamw|adamw8bit|adafactor"),
+    Flag(
+        "optimizer",
+        str,
+        "auto uses AdamW, unless that does not fit or would be over twice as slow.",
+        "auto|adamw|adamw8bit|adafactor",
+    ),
 ]
 MACHINE = [
     Flag(
         "memory",
         str,
-        "Most that a device may hold, such as 7GiB, or 18GB,22GB. On a CPU, resident memory.",
+        "The memory limit for each device, such as 7GiB or 18GB,22GB. On a CPU, it limits resident memory.",
         "SIZE",
     ),
-    Flag("ram", str, "Most host RAM, such as 64GB.", "SIZE"),
+    Flag("ram", str, "The limit on host RAM, such as 64GB.", "SIZE"),
     Flag("processes", int, "How many devices to train on. Default: the GPUs that help, or one CPU process."),
-    Flag("engine", str, "Default: auto.", "auto|local|ddp|fsdp|deepspeed"),
-    Flag("set", list[str], "Pin one field of the setup, such as dtype=fp32. May be repeated.", "KEY=VALUE"),
+    Flag(
+        "engine",
+        str,
+        "How the work is shared between devices. Default: auto.",
+        "auto|local|ddp|fsdp|deepspeed",
+    ),
+    Flag(
+        "set",
+        list[str],
+        "Overrule one of the planner's choices, such as dtype=fp32. May be repeated.",
+        "KEY=VALUE",
+    ),
 ]
 OTHER_MACHINE = [
     Flag("gpu", list[str], "Plan for this card, such as A100-40GB. Repeat it to compare cards.", "NAME"),
@@ -141,7 +184,7 @@ OTHER_MACHINE = [
 ANSWERS = Flag(
     "answers",
     int,
-    "Held-out rows that both models answer; 0 for the loss alone. Default: all of data that you name.",
+    "How many held-out rows both models answer. 0 measures only the loss.",
     "N",
 )
 METRIC = Flag(

@@ -18,7 +18,7 @@ _MOST_RIVALS = 6
 # A share of the time that would be written as 0%.
 _SAME_TIME = 0.005
 _WHY_ENGINE = {
-    "ddp": "since a whole copy fits each device, and then only gradients travel",
+    "ddp": "since a whole copy fits on each device, so only gradients are exchanged",
     "fsdp": "since a whole copy on each device does not fit, or leaves too little room",
     "deepspeed": "since AdamW's state does not fit on the devices",
 }
@@ -27,7 +27,7 @@ _EXPERTS_KERNELS = {
         "Experts are multiplied one at a time",
         "since that needs no padding and no copy of their weights",
     ),
-    "grouped": ("Experts are multiplied in groups", "so that the host never waits for the routing"),
+    "grouped": ("Experts are multiplied in groups", "so that the CPU never has to wait for the router"),
 }
 _KERNEL_NAMES = {
     "cpu": "the CPU's fused kernel",
@@ -42,7 +42,7 @@ _KERNEL_NAMES = {
 def reasons(chosen: Estimate, search: Search) -> Iterator[str]:
     yield from mixtures.what_trains(search.problem)
     for field, choice, reason in _choices(chosen, search):
-        yield f"{choice}, {'as pinned' if field in search.problem.pins else reason}."
+        yield f"{choice}, {'as you asked' if field in search.problem.pins else reason}."
     if svd_seconds := chosen.figures["seconds:svd"]:
         share = svd_seconds / chosen.seconds
         yield f"GaLore's SVDs take about {format_duration(svd_seconds)}, {share:.0%} of the run."
@@ -55,18 +55,30 @@ def _choices(chosen: Estimate, search: Search) -> Iterator[tuple[str, str, str]]
         yield "engine", f"The engine is {setup.arrangement}", _WHY_ENGINE[setup.engine]
     rates = ", ".join(f"{dtype} {_rate(matmul_rate(dtype, problem))}" for dtype in problem.hardware.dtypes)
     through = " through oneDNN" if setup.matmul == "onednn" else ""
-    yield "dtype", f"Products run in {setup.dtype}{through} (FLOP/s: {rates})", _why_dtype(chosen, search)
+    yield (
+        "dtype",
+        f"Matrix products run in {setup.dtype}{through} (FLOP/s: {rates})",
+        _why_dtype(chosen, search),
+    )
     if problem.job.method != "lora" and setup.storage == "bf16" and setup.engine != "deepspeed":
-        yield "storage", "Weights are held in bf16 and their updates rounded stochastically", "to fit"
+        yield (
+            "storage",
+            "Weights are held in bf16 and their updates rounded stochastically",
+            "so that the job fits",
+        )
     elif setup.storage != setup.dtype:
-        reason = "so that small updates add up" if setup.storage == "fp32" else "which halves them"
+        reason = (
+            "so that small updates are not rounded away"
+            if setup.storage == "fp32"
+            else "which halves their memory"
+        )
         yield "storage", f"Weights are held in {setup.storage}", reason
 
     start = _start(setup, search)
     refusals = [
         each.reason for each in search.refused if each.setup.differences(start).keys() == {"attention"}
     ]
-    reason = f"since {refusals[-1]}" if refusals else "the quickest that applies"
+    reason = f"since {refusals[-1]}" if refusals else "which is the fastest kernel that applies"
     if problem.traits.needs or setup.path != "fast":
         yield "attention", f"Attention uses {_KERNEL_NAMES[setup.attention]}", reason
     if problem.traits.has_delta_rule and setup.path != "stock":
@@ -89,39 +101,50 @@ def _choices(chosen: Estimate, search: Search) -> Iterator[tuple[str, str, str]]
     if setup.compile:
         yield "compile", "Norms and activations go through torch.compile", "as was asked"
     if setup.kernels == "triton":
-        yield "kernels", "Norms, rotations, activations and the loss are fused kernels", "which save launches"
+        yield (
+            "kernels",
+            "Norms, RoPE, activations and the loss use fused kernels",
+            "which need fewer launches",
+        )
     elif problem.hardware.kind == "cuda" and setup.path != "stock" and not setup.compile:
-        why = why_no_kernels(setup, problem) or "a model this small would not repay compiling them"
+        why = (
+            why_no_kernels(setup, problem)
+            or "compiling them would take longer than they save on so small a model"
+        )
         yield "kernels", "No fused kernels are used", f"since {why}"
     if setup.recompute_elementwise:
-        choice = "Norms and activations are computed again in backward"
-        yield "recompute_elementwise", choice, "which costs less than a whole layer"
+        choice = "Norms and activations are recomputed in the backward pass"
+        yield "recompute_elementwise", choice, "which costs less than checkpointing a layer"
     if frames := len(problem.workload.sample(setup).frames):
         sizes = f"{frames} sizes" if frames > 1 else "one size"
         choice = f"Micro-batches are padded to {sizes} and replayed as CUDA graphs"
         yield "cuda_graphs", choice, "since the card would otherwise wait for Python"
     is_split = problem.workload.sample(setup).accumulates
-    reason = "the least size that is about as quick as any that fits" if is_split else "which is a whole step"
+    reason = "since no larger size that fits is much faster" if is_split else "which is a whole step"
     yield "micro_batch_tokens", f"A micro-batch holds up to {setup.micro_batch_tokens:,} tokens", reason
     if setup.checkpointed_layers:
-        choice = f"{setup.checkpointed_layers} of {layers} layers are computed again in backward"
+        choice = f"{setup.checkpointed_layers} of {layers} layers use gradient checkpointing"
         yield "checkpointed_layers", choice, "since their activations do not fit"
     else:
         yield "checkpointed_layers", "No layer is checkpointed", "since the activations fit"
     if setup.path != "stock" and problem.traits.head:
         yield (
             "loss_chunk",
-            f"The loss takes {setup.loss_chunk:,} positions at a time",
-            "so full logits never exist",
+            f"The loss is computed for {setup.loss_chunk:,} tokens at a time",
+            "so the full logits are never in memory",
         )
     if setup.feed_forward_tile:
         yield (
             "feed_forward_tile",
-            f"Feed-forwards take {setup.feed_forward_tile:,} tokens at a time",
-            "to fit",
+            f"Feed-forward blocks take {setup.feed_forward_tile:,} tokens at a time",
+            "so that the job fits",
         )
     if setup.offload_checkpoints:
-        yield "offload_checkpoints", "Checkpointed layers' inputs wait in host RAM", "to fit"
+        yield (
+            "offload_checkpoints",
+            "The inputs of checkpointed layers are kept in host RAM",
+            "so that the job fits",
+        )
     if setup.streamed_layers:
         place = "a quantized copy on disk" if chosen.spill_bytes else "the model's files"
         what = f"{'The experts of ' * setup.stream_experts_only}{setup.streamed_layers} of {layers} layers"
@@ -191,7 +214,7 @@ def _why_passed_over(rival: Setup, gain: float, chosen: Setup, search: Search) -
     """For a rival that seems to fit. `gain` is the share of the time that it would save."""
     start = _start(rival, search)
     if start in search.missed:
-        return "fits by a rough price, but setups like it did not when traced in full"
+        return "seems to fit, but setups like it did not when they were checked in full"
     if gain <= -_SAME_TIME:
         return f"takes {-gain:.0%} longer"
     # A dtype that the search ruled out beforehand has no variant.
@@ -200,11 +223,11 @@ def _why_passed_over(rival: Setup, gain: float, chosen: Setup, search: Search) -
     if is_less_exact and gain < _SAME_TIME:
         return "is no quicker, and less exact"
     if is_less_exact:
-        return f"takes {gain:.0%} less time, too small a gain for being less exact"
+        return f"takes {gain:.0%} less time, which is too little to be worth a less exact result"
     if gain < 1 - 1 / NOTICEABLE:
         is_larger = search.pricer.rough(rival).peak_bytes > 1.02 * search.pricer.rough(chosen).peak_bytes
         return "is about as quick, and needs more memory" if is_larger else "is about as quick"
-    return f"takes {gain:.0%} less time by a rough price, but is not sure to fit"
+    return f"takes {gain:.0%} less time by a rough estimate, but is not sure to fit"
 
 
 def _start(setup: Setup, search: Search) -> Setup:
@@ -219,7 +242,7 @@ def _start(setup: Setup, search: Search) -> Setup:
 
 def _why_dtype(chosen: Estimate, search: Search) -> str:
     if chosen.setup.dtype != search.variants[0].setup.dtype:
-        return "to fit"
+        return "so that the job fits"
     quicker = [
         each
         for each in search.weighed.values()
@@ -227,7 +250,7 @@ def _why_dtype(chosen: Estimate, search: Search) -> str:
     ]
     if quicker and chosen.setup.dtype == "fp32":
         return "since bf16 would save too little time to be worth its rounding"
-    return "the quickest that this device runs well"
+    return "which is the fastest precision that suits this device"
 
 
 def _rate(flops: float) -> str:

@@ -26,9 +26,7 @@ _LOADING = [
     Flag("max_new_tokens", int, "Most tokens in an answer. Default: from the answers in the data."),
     Flag("beams", int, "Width of a beam search. Default: 1, which is greedy."),
     Flag("repetition_penalty", float, "Above 1, earlier tokens are less likely. Default: the model's own."),
-    Flag(
-        "hold_to_labels", bool, "Where the answers are a small set of labels, allow no other. Default: yes."
-    ),
+    Flag("hold_to_labels", bool, "If the answers are a small set of labels, allow only those. Default: yes."),
     Flag("quantize", str, "Default: as in the run.", "none|nf4|int8"),
     *(flag for flag in MACHINE if flag.name in ("memory", "ram", "set")),
     *(flag for flag in DATA if flag.name == "template_arg"),
@@ -37,8 +35,13 @@ _GENERATING = [
     Flag("system", str, "A system prompt.", "TEXT"),
     Flag("temperature", float, "Sample at this temperature. Default: 0, which is greedy."),
     Flag("top_p", float, "Sample from the likeliest tokens that together have this probability."),
-    Flag("seed", int, "Of the sampling. Default: a new one each time."),
-    Flag("encoding", str, "Of piped prompts, such as cp1252 or shift_jis. Default: detected.", "NAME"),
+    Flag("seed", int, "Seeds the sampling. Default: a new one each time."),
+    Flag(
+        "encoding",
+        str,
+        "The encoding of piped prompts, such as cp1252 or shift_jis. Default: detected.",
+        "NAME",
+    ),
     *(flag for flag in DATA if flag.name in ("tokenizer", "revision")),
 ]
 

@@ -13,25 +13,29 @@ from snugtune.spec.errors import InputError
 from snugtune.spec.findings import Finding, Severity
 
 _NOTES: dict[str, tuple[Severity, str, str]] = {
-    "skipped-rows": ("warning", "Broken rows that were skipped", "Mend them to train on them."),
-    "null-rows": ("note", "Rows of nothing but nulls, which are passed over", ""),
+    "skipped-rows": ("warning", "Broken rows that were skipped", "Fix them if you want to train on them."),
+    "null-rows": ("note", "Rows that hold only nulls, which were skipped", ""),
     "outer-spaces": ("note", "Texts that begin or end with a space, which is kept", ""),
     "no-break-spaces": ("note", "Texts with no-break spaces, which are kept", ""),
     "split-accents": ("note", "Texts whose separate accents were joined to their letters (NFC)", ""),
     "value-as-json": (
         "note",
-        "Lists or objects used as text, and so written as JSON",
-        "Pick one item with [0].",
+        "Lists or objects that are used as text, which were written as JSON",
+        "To use one item, index it in --prompt or --response, as in {answers[0]}.",
     ),
     "unanswered-turns": (
         "note",
-        "Conversations whose last turns have no answer to train on, and were left off",
+        "Conversations that end in turns with no answer to train on, which were left off",
         "",
     ),
-    "untrained-turns": ("note", "Assistant turns marked not to be trained, which are only context", ""),
+    "untrained-turns": (
+        "note",
+        "Assistant turns that are marked not to be trained, which serve only as context",
+        "",
+    ),
     "turn-weights": (
         "warning",
-        "Turns with a weight that is not 0 or 1, which counts as 1, or marked in part, which are not trained",
+        "Turns with a weight other than 0 or 1 (which counts as 1) or with a mark on only a part (not trained)",
         "Mark whole turns, with 0 or 1.",
     ),
     "unused-fields": (
@@ -41,15 +45,15 @@ _NOTES: dict[str, tuple[Severity, str, str]] = {
     ),
     "tree-deleted": (
         "note",
-        "Messages left out as deleted or failed in review, with the replies to them",
+        "Messages that were deleted or failed review, which were left out with their replies",
         "",
     ),
     "tree-orphans": (
         "warning",
-        "Messages left out since an earlier message of theirs is not in the data",
+        "Messages that were left out because an earlier message in their tree is missing",
         "",
     ),
-    "tree-unanswered": ("note", "Messages left out since no assistant answers them", ""),
+    "tree-unanswered": ("note", "Messages that were left out because no assistant answers them", ""),
 }
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 # Only what macOS takes apart. Full NFC would also swap look-alike symbols and ideographs.

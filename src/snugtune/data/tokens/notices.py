@@ -12,17 +12,17 @@ _NOTICES: dict[str, tuple[Severity, str, str]] = {
     ),
     "special-token-text": (
         "note",
-        "Text that spells a control token is read as ordinary characters, as it is at generation",
+        "The text of a special token inside a turn is read as ordinary characters, as it is when generating",
         "If the data is already formatted with a chat template, give the bare turns or one `text` column.",
     ),
     "prompt-differs": (
         "note",
-        "The chat template's generation prompt is not how it begins these answers, which are trained as it writes them",
+        "The chat template begins these answers differently from its generation prompt, and they are trained that way",
         "If it has a switch for reasoning, set that to suit the data, as in --template-arg enable_thinking=false.",
     ),
     "system-as-user": (
         "note",
-        "The chat template has no system role, so the system prompt opens the user's turn",
+        "The chat template has no system role, so the system prompt is put at the start of the user's turn",
         "",
     ),
     "tools-as-text": (

@@ -32,7 +32,7 @@ def findings(setup: Setup, problem: Problem) -> Iterator[Finding]:
         yield Finding(code="stock-path", severity="note", message=message)
     if setup.path == "padded":
         how = "one at a time" if problem.traits.layout == "single" else "in padded batches"
-        message = f"This model's examples go {how}, and are not packed: {problem.traits.why_not_fast}."
+        message = f"This model's examples cannot be packed, so they are trained {how}: {problem.traits.why_not_fast}."
         yield Finding(code="padded-path", severity="note", message=message)
     if (
         setup.quantize not in ("none", problem.source.saved_quantization)
@@ -40,22 +40,22 @@ def findings(setup: Setup, problem: Problem) -> Iterator[Finding]:
         and "quantize" not in problem.pins
     ):
         message = f"The frozen weights are quantized to {setup.quantize}, which changes the result a little."
-        fix = "Unquantized, the job does not fit or is over twice as slow. --quantize none insists."
+        fix = "Unquantized, the job does not fit or is over twice as slow. --quantize none forbids it."
         yield Finding(code="quantized", severity="note", message=message, fix=fix)
     if setup.optimizer != "adamw" and job.optimizer == "auto" and "optimizer" not in problem.pins:
         message = f"The optimizer is {setup.optimizer}, which learns a little differently from AdamW."
-        fix = "With AdamW the job does not fit or is over twice as slow. --optimizer adamw insists."
+        fix = "With AdamW the job does not fit or is over twice as slow. --optimizer adamw forbids it."
         yield Finding(code="smaller-optimizer", severity="note", message=message, fix=fix)
     if setup.adapter_storage == "bf16" and "adapter_storage" not in problem.pins:
         message = (
             "Adapters and their optimizer state are held in bf16, and their updates rounded stochastically."
         )
-        fix = "In fp32 the job does not fit or is over twice as slow. --set adapter_storage=fp32 insists."
+        fix = "In fp32 the job does not fit or is over twice as slow. --set adapter_storage=fp32 forbids it."
         yield Finding(code="bf16-adapters", severity="note", message=message, fix=fix)
     if setup.update_in_backward:
         message = (
-            "Each weight is updated during backward, so that all gradients never exist at once. "
-            "That rules out gradient clipping, and splitting a step into micro-batches."
+            "Each weight is updated during the backward pass, so the gradients never all exist at once. "
+            "That rules out gradient clipping and gradient accumulation."
         )
         yield Finding(
             code="no-clipping", severity="note", message=message, fix="--max-grad-norm 1 insists on clipping."
@@ -66,7 +66,7 @@ def findings(setup: Setup, problem: Problem) -> Iterator[Finding]:
             code="idle-gpus",
             severity="note",
             message=message,
-            fix=f"--processes {hardware.devices} takes them all.",
+            fix=f"--processes {hardware.devices} uses them all.",
         )
 
 
@@ -86,14 +86,16 @@ def instead_of_streaming(chosen: Estimate, search: Search) -> Iterator[Finding]:
             f"Layers are streamed so that the weights stay exact, and the run takes {exact}. "
             f"With NF4 weights, which change the result a little, it would take {rounded}."
         )
-        yield Finding(code="streamed", severity="note", message=message, fix="For that, add: --quantize nf4")
+        yield Finding(
+            code="streamed", severity="note", message=message, fix="To use NF4, add: --quantize nf4"
+        )
 
 
 def of_objective(chosen: Estimate, problem: Problem) -> Iterator[str]:
     job, schedule = problem.job, problem.workload.schedule
     if job.objective in ("dpo", "kto"):
         yield (
-            f"{job.objective.upper()} needs no second model, since the starting one scores the answers before the "
+            f"{job.objective.upper()} needs no reference model, since the starting model scores the answers before the "
             f"first step. That takes about {format_duration(chosen.reference_seconds)} more."
         )
     if job.objective == "grpo":

@@ -42,6 +42,6 @@ def _needless_savings(setup: Setup, problem: Problem) -> Iterator[Finding]:
             continue
         pricer = Pricer(problem)
         if gain := saving(pricer.rough(setup), pricer.rough(without), problem.hardware.memory_bytes):
-            message = f"The job needs no {noun}: without, {gain.evidence}."
+            message = f"The job needs no {noun}. Without it, {gain.evidence}."
             fix = f"Leave out {f'--set {name}' if name in problem.pins else f'--{name}'}."
             yield Finding(code=code, severity=gain.severity, message=message, fix=fix)
