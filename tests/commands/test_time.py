@@ -74,6 +74,14 @@ def test_the_plan_is_sized_with_its_evaluation_and_epochs_are_a_limit(tiny_model
     assert late.steps == 1 and "time-too-short" in [each.code for each in late.findings]
 
 
+def test_the_evaluation_takes_only_the_rows_that_there_is_time_for(tiny_model, tmp_path, now):
+    rows = [{"prompt": f"Double {n}.", "completion": f"It is {2 * n}."} for n in range(120)]
+    job = {"held_out": 100, "max_steps": 1, "set": {"dtype": "fp32"}}
+    result = snugtune.train(tiny_model("llama"), rows, time="0.001s", out=tmp_path, **job)
+    assert (result.steps, result.eval.examples, result.eval.answered) == (1, 32, 0)
+    assert "some-rows-scored" in [each.code for each in result.findings]
+
+
 @pytest.mark.parametrize("steps", [1, 3, 200])
 def test_the_pacer_ends_on_time_from_any_first_guess(now, steps):
     deadline = pacing.Deadline(

@@ -86,6 +86,18 @@ class HeldOut:
             result = result._noting(f"{message} Scores on them may be too good.")
         return result
 
+    def at_most(self, count: int | None) -> HeldOut:
+        """For a run with `--time`: so many of the examples, spread evenly through the data."""
+        if count is None or count >= (total := len(self.corpus)):
+            return self
+        rows = replace(self.rows, corpus=self.corpus.select(np.arange(count) * total // count))
+        kept = set(rows.column("content").tolist())
+        message = f"To end within --time, the evaluation covers {count:,} of the {total:,} held-out examples."
+        fix = "`snugtune eval` scores them all."
+        finding = Finding(code="some-rows-scored", severity="note", message=message, fix=fix)
+        questions = [each for each in self.questions if each.content in kept]
+        return replace(self, rows=rows, questions=questions, findings=(*self.findings, finding))
+
     def _noting(self, message: str) -> HeldOut:
         finding = Finding(
             code="eval-overlap", severity="warning", message=message, fix="Evaluate on new rows."

@@ -1,20 +1,12 @@
-"""Sizing a run for `--time`: how many steps it starts out for, and how many rows its evaluation answers."""
+"""Sizing a run for `--time`: how many steps it starts out for."""
 
-import bisect
 import math
 import time
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 from snugtune.data.prepare import Prepared
-from snugtune.data.prompting import answer_lengths, answer_limit
 from snugtune.data.schedule import Schedule
-from snugtune.inference.evaluation.evaluator import usual_answer_count
-from snugtune.inference.evaluation.verdict import FEWEST_ROWS
-from snugtune.inference.serving.footprint import Demand
-from snugtune.inference.serving.planning import Deployment, plan_serving
 from snugtune.planner.planning import make_plan
 from snugtune.planner.problem import Problem
 from snugtune.planner.workload import Workload
@@ -22,15 +14,11 @@ from snugtune.spec.clock import elapsed_seconds
 from snugtune.spec.findings import Finding
 from snugtune.spec.job import MOST_STEPS, Job
 from snugtune.spec.plan import Plan
-from snugtune.spec.setup import DTYPE_BYTES
 from snugtune.spec.units import format_duration
+from snugtune.trainer.ending import loading_seconds, plan_ending
 from snugtune.trainer.feeds.preferences import STRETCH
 from snugtune.trainer.pacing import Deadline
 
-# Answers get at most these shares of the time: for rows that were split off, and for those of --eval-data.
-_ANSWERING_SHARES = {False: 0.1, True: 0.35}
-# For the tokenizer, the scores and the report.
-_SAVING_SECONDS, _SCORING_SECONDS = 1.0, 3.0
 # The setup is searched for again if the run is so many times longer or shorter, and has the time for that.
 _OTHER_LENGTH, _LEAST_SECONDS_TO_PLAN_TWICE = 3, 600
 _MANY_EPOCHS = 10
@@ -41,6 +29,8 @@ class Sized(NamedTuple):
     plan: Plan
     answers: int | None
     deadline: Deadline | None = None
+    # How many held-out rows there is time to score. None for all.
+    rows: int | None = None
 
 
 def sized_to_time(
@@ -55,13 +45,13 @@ def sized_to_time(
     job = problem.job
     if job.time is None or not plan.fits:
         return Sized(problem, plan, answers)
-    answers, ending = _ending(problem, plan, data, answers)
+    ending, answers, rows = plan_ending(problem, plan, data, answers)
     left = job.time - elapsed_seconds(spent_seconds or 0)
     most = MOST_STEPS
     if job.epochs or job.max_steps:
         most = Schedule.of(job.model_copy(update={"time": None}), problem.workload.schedule.examples).steps
     if spent_seconds is None:
-        training = (left - ending - _loading_seconds(problem)) / runs
+        training = (left - ending - loading_seconds(problem)) / runs
         if plan.seconds and plan.reference_seconds:
             # Each step of the first epoch has its rows scored beforehand.
             schedule = problem.workload.schedule
@@ -77,7 +67,7 @@ def sized_to_time(
         ending_seconds=ending,
         most_steps=most,
     )
-    return Sized(problem, plan, answers, deadline)
+    return Sized(problem, plan, answers, deadline, rows)
 
 
 def as_it_went(job: Job, resized: dict[int, int]) -> Job:
@@ -91,10 +81,6 @@ def as_it_went(job: Job, resized: dict[int, int]) -> Job:
 def _step_seconds(plan: Plan) -> float:
     # A model that cannot be traced has no prediction, and its first step corrects this one.
     return plan.seconds / plan.steps if plan.seconds else 10.0
-
-
-def _loading_seconds(problem: Problem) -> float:
-    return problem.source.parameter_count * DTYPE_BYTES[problem.source.saved_dtype] / problem.rates.disk_bytes
 
 
 def _with_steps_for(seconds: float, most: int, problem: Problem, plan: Plan) -> tuple[Problem, Plan]:
@@ -118,43 +104,6 @@ def _with_steps_for(seconds: float, most: int, problem: Problem, plan: Plan) -> 
         "seconds_range": plan.seconds_range and tuple(ratio * each for each in plan.seconds_range),
     }
     return problem, plan.model_copy(update=changes)
-
-
-def _ending(
-    problem: Problem, plan: Plan, data: Prepared | None, answers: int | None
-) -> tuple[int | None, float]:
-    """How many rows to answer, and the seconds from the last step to the end of the command."""
-    job, sizes = problem.job, problem.workload.held_out
-    saving = _SAVING_SECONDS + (plan.disk_bytes or 0) / problem.rates.disk_bytes
-    if sizes is None:
-        return answers, saving
-    scoring = saving + _SCORING_SECONDS + _loading_seconds(problem) * (1 if job.method == "lora" else 2)
-    # Both models pass the rows forward, which is a third of training on them.
-    scoring += 2 / 3 * int(sizes[:, 0].sum()) / (plan.tokens_per_second or math.inf)
-    if data is None or data.held_out is None or answers == 0 or not data.is_chat or plan.seconds is None:
-        return answers, scoring
-
-    mean_answer = float(np.mean(answer_lengths(data.held_out)))
-    prompts, limit = sizes[:, 0] - sizes[:, 2], max(answer_limit(data.train), answer_limit(data.held_out))
-    serving = plan_serving(
-        problem.source,
-        job.model_copy(update={"quantize": plan.setup.quantize, "adapter": None}),
-        problem.new_token_ids,
-        Demand(sizes, prompts, limit),
-        Deployment((plan.hardware,), problem.rates, {}, plan.setup.storage),
-    )
-
-    def answering(count: int) -> float:
-        chosen = prompts[np.arange(count) * len(prompts) // max(1, count)]
-        return 2 * serving.answering_seconds(chosen, round(count * mean_answer), limit, 1) if count else 0.0
-
-    if answers is None:
-        is_named = job.eval_data is not None
-        usual = min(len(prompts), usual_answer_count(len(prompts), mean_answer, is_named))
-        allowed = _ANSWERING_SHARES[is_named] * (job.time or 0)
-        answers = bisect.bisect_right(range(usual + 1), allowed, key=answering) - 1
-        answers = answers if answers >= min(FEWEST_ROWS, usual) else 0
-    return answers, scoring + answering(min(answers, len(prompts)))
 
 
 def _explained(plan: Plan, problem: Problem, ending: float, most: int, is_late: bool) -> Plan:

@@ -95,7 +95,7 @@ def _train_in(
     if earlier and point.finished:
         # The summary keeps the plan that trained, and the evaluation takes the machine as it is now.
         plan, state = read_checked(Plan, folder.path / "plan.json"), point.finished
-        here = plan.model_copy(update={"hardware": problem.hardware})
+        here, most_rows = plan.model_copy(update={"hardware": problem.hardware}), None
         _announce(here, data, emit)
         # Nothing more is trained, so a run that names no commit gets none now.
         as_trained = problem.job.model_copy(update={"revision": earlier.job.revision})
@@ -107,7 +107,7 @@ def _train_in(
             (problem,) = state_problems(job, request.machine, source, data)
             trained, stamp = data.added_to(seen_before, problem.job), stamp_of(data)
             plan = planned(problem, data, None, emit)
-        problem, plan, answers, deadline = sized_to_time(
+        problem, plan, answers, deadline, most_rows = sized_to_time(
             problem, plan, data, request.answers, point.spent_seconds
         )
         request = replace(request, answers=answers)
@@ -132,7 +132,7 @@ def _train_in(
 
     has_trained = point.finished is None
     evaluation = evaluate_after_training(
-        folder.path, data, trained, here, problem.rates, emit, has_trained, metrics
+        folder.path, data, trained, here, problem.rates, emit, has_trained, metrics, most_rows
     )
     result = state.result(str(folder.path), plan).model_copy(
         update={

@@ -37,6 +37,7 @@ def evaluate_after_training(
     emit: Emit,
     has_trained: bool,
     metrics: tuple[Metric, ...] = (),
+    most_rows: int | None = None,
 ) -> Evaluation | None:
     """The network that was trained must have been dropped. The result's `peak_bytes` is part of the run's peak.
 
@@ -47,7 +48,7 @@ def evaluate_after_training(
     free_memory()
     saved = Saved.open(str(folder), needs_base=True).with_tokenizer(data.tokenizer)
     assert saved.request is not None
-    held_out = held_out_of(saved.request.job, data, saved.source.facts).without(trained)
+    held_out = held_out_of(saved.request.job, data, saved.source.facts).without(trained).at_most(most_rows)
     answers = saved.request.answers
     evaluator = Evaluator(saved, held_out, Decoding(), emit, metrics=metrics)
     hardware, is_warm = plan.hardware, has_trained and plan.setup.engine == "local"

@@ -50,7 +50,8 @@ _SHELF = ContextVar[list[_Kept] | None]("shelf", default=None)
 
 @contextmanager
 def model_kept() -> Iterator[None]:
-    token = _SHELF.set(shelf := [])
+    shelf: list[_Kept] = []
+    token = _SHELF.set(shelf)
     try:
         yield
     finally:
@@ -70,7 +71,8 @@ def kept_or_loaded(order: Order, group: Group, load: Callable[[], Engine]) -> En
         return Engine(shelf[0].started_anew(order.job), group)
     engine = load()
     if _has_only_linear_adapters(network := engine.network) and not order.job.adapter:
-        shelf.append(_Kept(network, network.new_rows and network.new_rows.change_ND.detach().clone()))
+        rows = network.new_rows
+        shelf.append(_Kept(network, None if rows is None else rows.change_ND.detach().clone()))
     return engine
 
 
