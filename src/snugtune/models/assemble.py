@@ -95,7 +95,8 @@ def assemble(
             shard(layer)
         loader.materialize(network)
     fresh_ids = [each for each in new_token_ids if each not in earlier_rows]
-    if fresh_ids and unknown_id is not None and source.is_seq2seq:
+    # The other objectives measure against the starting model, which must then be the base itself.
+    if fresh_ids and unknown_id is not None and source.is_seq2seq and job.is_supervised:
         start_as_unknown(network, fresh_ids, unknown_id)
     if shard is not None:
         shard(network)
