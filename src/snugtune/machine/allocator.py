@@ -9,7 +9,7 @@ MIB = 2**20
 CUDA_CONTEXT_AT_START, CUDA_CONTEXT = 250 * MIB, 550 * MIB
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Block:
     address: int
     size: int
@@ -20,14 +20,14 @@ class _Block:
 
 
 def reserved_bytes(events: Iterable[tuple[int, int]], peak_tensor_bytes: int, expands: bool = False) -> int:
-    """How much the allocator must reserve. An event is a tensor's number with its size, or with 0 when freed.
+    """How much the allocator must reserve. An event is a tensor's number with its size, or with 0 or less when freed.
 
     Like the real one at its limit, it gives wholly free segments back before it asks for more.
     """
     allocator = (_Expanding if expands else _Allocator)(peak_tensor_bytes)
     blocks: dict[int, _Block] = {}
     for number, size in events:
-        if size:
+        if size > 0:
             blocks[number] = allocator.allocate(size)
         else:
             allocator.free(blocks.pop(number))
@@ -56,11 +56,11 @@ class _Allocator:
         block.is_free = False
         spare = block.size - size
         if spare >= 512 if block.is_small else spare >= self.least_spare:
-            rest = _Block(block.address + size, spare, block.is_small, before=block, after=block.after)
+            rest = _Block(block.address + size, spare, block.is_small, True, block, block.after)
             if block.after:
                 block.after.before = rest
             block.size, block.after = size, rest
-            self._pool(rest)
+            bisect.insort(pool, (spare, rest.address, rest))
         return block
 
     def free(self, block: _Block) -> None:

@@ -28,6 +28,7 @@ from snugtune.models.configs import (
 from snugtune.models.depth import layer_kinds, period, set_depth, shorten_towers
 from snugtune.models.experts import ExpertSizes, expert_sizes, has_own_experts, publishes_each_expert, routers
 from snugtune.models.hub import DOWNLOAD_AGAIN
+from snugtune.models.no_values import NoFirstValues
 from snugtune.models.targets import transformer_layers
 from snugtune.models.towers import remove_towers
 from snugtune.models.weights.checkpoint import Checkpoint, Entry, is_downloaded
@@ -241,7 +242,7 @@ class ModelSource:
             # Out of training, RWKV would divide some of its weights in place, and they would be saved so.
             vars(each).update({"rescale_every": 0} if "rescale_every" in vars(each) else {})
         try:
-            with torch.device("meta"):
+            with torch.device("meta"), NoFirstValues():
                 return self.model_class.from_config(config, dtype=dtype, trust_remote_code=False)
         except ImportError as error:
             message = f"The model {self.name} needs another package. {' '.join(str(error).split())}"
@@ -281,6 +282,12 @@ class ModelSource:
 
         They are its first layers, and so suit its files, if `depth` is 1 or those layers are of every kind.
         """
+        made = vars(self).setdefault("depths", {})
+        if depth not in made:
+            made[depth] = self._cut_to(depth)
+        return made[depth]
+
+    def _cut_to(self, depth: int) -> "ModelSource":
         config = copy.deepcopy(self.config)
         set_depth(config, depth)
         shorten_towers(config)

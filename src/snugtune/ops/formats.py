@@ -3,12 +3,13 @@
 import math
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from snugtune.ops import traced_nf4
 from snugtune.ops.device import Device
 from snugtune.ops.kernels.kernel import KERNELS
 from snugtune.ops.kernels.nf4 import BLOCK, SCALES_BLOCK, decode_nf4
@@ -52,8 +53,11 @@ class Nf4:
     # bitsandbytes' FP4 differs only in what its sixteen codes mean.
     codes: str = "nf4"
 
-    def __post_init__(self) -> None:
+    def _operations(self, tensor: Tensor) -> Any:
+        if tensor.is_meta:
+            return traced_nf4.OPERATIONS
         bitsandbytes(self.codes.upper())
+        return torch.ops.bitsandbytes
 
     def parts(self, shape: Shape) -> list[PartSpec]:
         count = math.prod(shape)
@@ -68,7 +72,7 @@ class Nf4:
 
     def encode(self, weight: Tensor, device: Device) -> list[Tensor]:
         """From a weight on the host to its parts."""
-        quantize = torch.ops.bitsandbytes.quantize_4bit.default
+        quantize = self._operations(weight).quantize_4bit.default
         pieces = [
             quantize(piece.to(device.torch), BLOCK, self.codes, torch.uint8)
             for piece in weight.flatten().split(QUANTIZE_PIECE)
@@ -87,9 +91,11 @@ class Nf4:
             return decode_nf4(parts, shape, dtype)
         packed, scales, *outer = parts
         if outer:
-            scales = torch.ops.bitsandbytes.dequantize_blockwise.default(
-                scales, outer[0], outer[1], SCALES_BLOCK, torch.float32
-            ).add_(outer[2])
+            scales = (
+                self._operations(packed)
+                .dequantize_blockwise.default(scales, outer[0], outer[1], SCALES_BLOCK, torch.float32)
+                .add_(outer[2])
+            )
         return self._dequantized(packed, scales, shape, dtype)
 
     def _decode_several(self, parts: list[Tensor], shape: Shape, dtype: torch.dtype) -> Tensor:
@@ -102,7 +108,7 @@ class Nf4:
         if outer:
             count = scales.shape[1]
             whole = functional.pad(scales, (0, -count % SCALES_BLOCK))
-            widened = torch.ops.bitsandbytes.dequantize_blockwise.default(
+            widened = self._operations(packed).dequantize_blockwise.default(
                 whole.flatten(), outer[0].flatten(), outer[1][0], SCALES_BLOCK, torch.float32
             )
             scales = widened.view(whole.shape)[:, :count] + outer[2]
@@ -112,7 +118,7 @@ class Nf4:
         # bitsandbytes' AVX-512 kernel takes the wrong scales unless every row begins a block.
         count = math.prod(shape)
         rows = (1, count) if count % BLOCK else (count // BLOCK, BLOCK)
-        dequantize = torch.ops.bitsandbytes.dequantize_4bit.default
+        dequantize = self._operations(packed).dequantize_4bit.default
         return dequantize(packed, scales, BLOCK, self.codes, rows, dtype).view(shape)
 
 

@@ -16,7 +16,7 @@ from snugtune.models.weights.quantizing import Frozen, Quantizer
 from snugtune.models.weights.streaming import Streamer, detach_weight, read_in_range
 from snugtune.ops.device import TORCH_DTYPES, Device
 from snugtune.ops.experts.stack import Stack
-from snugtune.ops.formats import PartSpec, Plain, Shape
+from snugtune.ops.formats import PartSpec, Plain, Shape, bitsandbytes
 from snugtune.ops.linear import Linear
 from snugtune.spec.setup import Setup
 
@@ -38,6 +38,9 @@ class Loader:
         self, source: ModelSource, setup: Setup, device: Device, checkpoint: Checkpoint | None
     ) -> None:
         self._source, self._setup, self._device = source, setup, device
+        # Not inside a step, where its tables could become fake tensors. A trace on "meta" needs none of it.
+        if setup.quantize in ("nf4", "fp4") and (not device.is_traced or setup.path == "stock"):
+            bitsandbytes(setup.quantize.upper())
         self._stored = StoredWeights(source, checkpoint) if checkpoint else None
         self.quantizer = Quantizer(source, setup.quantize, self._stored)
         self._storage = TORCH_DTYPES[setup.storage]

@@ -133,10 +133,12 @@ class Grouping:
         if heads not in self._gathers:
             token, head, is_own, is_repeat = self._slots(heads)
             rows, own_slots = token * heads + head, np.flatnonzero(is_own)
+            slot_of_row = np.empty_like(own_slots)
+            slot_of_row[rows[own_slots]] = own_slots
             put = self._device.put
             self._gathers[heads] = Gathers(
                 put(rows),
-                put(own_slots[np.argsort(rows[own_slots])]),
+                put(slot_of_row),
                 put(np.flatnonzero(~is_own)),
                 [(put(own), put(slots)) for own, slots in _by_count(rows, np.flatnonzero(is_repeat))],
             )
@@ -158,17 +160,22 @@ class Grouping:
 
     def _slots(self, heads: int) -> tuple[Ints, Ints, NDArray[np.bool_], NDArray[np.bool_]]:
         """Each slot's token and head, whether it is that row's own, and whether it repeats the prefix."""
-        lengths, widths = self._lengths, np.repeat(self._widths, heads)
-        example, head = np.divmod(np.repeat(np.arange(len(widths)), widths), heads)
-        place = positions_of(widths)
+        lengths, widths = self._lengths, self._widths
+        example, place = np.repeat(np.arange(len(widths)), widths), positions_of(widths)
         # Padding repeats the example's last token, so that it is finite and leaks nothing.
         token = starts_of(lengths)[example] + np.minimum(place, lengths[example] - 1)
         is_repeat = place < self._shared[example]
+        is_own, ends = (place < lengths[example]) & ~is_repeat, np.cumsum(np.prod(self.shapes, axis=1))[:-1]
+
+        def for_each_head(values: NDArray[Any]) -> NDArray[Any]:
+            groups = zip(np.split(values, ends), self.shapes, strict=True)
+            return np.concatenate([each.reshape(shape).repeat(heads, 0).ravel() for each, shape in groups])
+
         return (
-            places_of(lengths, self._shared)[token],
-            head,
-            (place < lengths[example]) & ~is_repeat,
-            is_repeat,
+            for_each_head(places_of(lengths, self._shared)[token]),
+            np.repeat(np.tile(np.arange(heads), len(widths)), np.repeat(widths, heads)),
+            for_each_head(is_own),
+            for_each_head(is_repeat),
         )
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from snugtune.ops.kernels.kernel import Kernel
 from snugtune.ops.kernels.proof import Reads, Writes, random_like
+from snugtune.spec.errors import import_extra
 
 # Numbers for each scale, and scales for each of theirs.
 BLOCK, SCALES_BLOCK = 64, 256
@@ -22,6 +23,7 @@ def decode_nf4(parts: list[Tensor], shape: tuple[int, ...], dtype: torch.dtype) 
 
 def _nf4(reads: Reads, writes: Writes) -> None:
     (packed, small_scales, outer_scales, code, mean), (weight,) = reads, writes
+    import_extra("bitsandbytes.functional", "quantize", "NF4")
     operations = torch.ops.bitsandbytes
     scales = operations.dequantize_blockwise.default(
         small_scales, outer_scales, code, SCALES_BLOCK, torch.float32

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from snugtune.machine import heap, host
 from snugtune.models.source import ModelSource
+from snugtune.ops.formats import bitsandbytes
 from snugtune.planner import cache
 from snugtune.planner.cost.estimate import Estimate, Figures, blend, estimate, figures_of
 from snugtune.planner.problem import Problem
@@ -13,7 +14,7 @@ from snugtune.planner.trace.operations import OpCost
 from snugtune.planner.trace.tracing import Allocator, Trace, trace
 from snugtune.planner.workload import Sample
 from snugtune.spec.errors import InputError, SnugtuneError, cause_of
-from snugtune.spec.setup import LAYER_COUNTS, Setup
+from snugtune.spec.setup import BITSANDBYTES_FORMATS, LAYER_COUNTS, Setup
 
 # Beyond this many operations in a micro-batch, a trace of every layer takes too long to be worth it.
 _MOST_OPERATIONS = {"fast": 40_000, "padded": 40_000, "stock": 15_000}
@@ -90,6 +91,11 @@ class Pricer:
             figures = self._traced(source, anchor, quick=False)
         if anchor != setup:
             figures = _moved(figures, self.rough(anchor).figures, rough)
+        if self.problem.hardware.kind != "cuda" and (
+            setup.quantize in BITSANDBYTES_FORMATS or setup.optimizer == "adamw8bit"
+        ):
+            # It is a part of the interpreter that the run will hold, and no trace need have imported it.
+            bitsandbytes("This setup")
         self._measure_interpreter()
         return self._estimate(figures, setup)
 
@@ -212,7 +218,7 @@ class Pricer:
                 f"The model {source.name} cannot be traced, so its memory and time cannot be predicted ({cause}).",
                 "`snugtune train` can still run it, with cautious settings.",
             ) from error
-        cache.save(key, dataclasses.asdict(traced))
+        cache.save(key, vars(traced))
         return traced
 
 
