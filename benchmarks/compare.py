@@ -26,7 +26,7 @@ from snugtune.models.hub import quiet_libraries
 from snugtune.models.source import ModelSource
 from snugtune.models.targets import linear_layers
 from snugtune.planner.cost.calibrate import slowdown_now
-from snugtune.planner.stating import machines_of
+from snugtune.planner.machines import machines_of
 from snugtune.spec.job import Job
 from snugtune.spec.machine import Machine
 

@@ -6,7 +6,7 @@ The names in `__all__` are the public interface. Every submodule is internal, an
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from snugtune.spec.collector import collector_paused
+from snugtune.spec.collector import importing
 
 if TYPE_CHECKING:
     from snugtune.api.doctor import diagnose
@@ -97,7 +97,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     for home, names in _HOMES.items():
         if name in names:
-            with collector_paused():
+            with importing():
                 return getattr(importlib.import_module(f"snugtune.{home}"), name)
     raise AttributeError(f"module 'snugtune' has no attribute {name!r}")
 

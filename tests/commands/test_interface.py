@@ -121,6 +121,7 @@ main()
     ],
 )
 def test_a_first_line_comes_before_the_heavy_imports(arguments, line, tmp_path):
+    (tmp_path / "base").mkdir()
     done = subprocess.run(
         [sys.executable, "-c", UNTIL_HEAVY_IMPORT, *arguments], capture_output=True, text=True, cwd=tmp_path
     )

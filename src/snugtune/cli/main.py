@@ -13,6 +13,7 @@ import snugtune
 from snugtune.cli.commands import doctor, planning, sweeping, training, using, watching
 from snugtune.cli.restart import restart_to_train_on_cpu
 from snugtune.cli.streams import open_console
+from snugtune.spec.collector import own_the_process
 from snugtune.spec.errors import InputError, SnugtuneError
 
 
@@ -79,6 +80,7 @@ def main() -> None:
     os.environ.setdefault("GOMP_SPINCOUNT", "20000")
     # Python would look through all of torch's objects for cycles on its way out, which takes over a second.
     atexit.register(gc.freeze)
+    own_the_process()
     try:
         app(prog_name="snugtune")
     except SnugtuneError as error:

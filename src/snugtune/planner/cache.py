@@ -34,9 +34,12 @@ def save(path: Path, content: Any) -> None:
         partial.replace(path)
 
 
+version_of = functools.cache(metadata.version)
+
+
 @functools.cache
 def _code_version() -> str:
-    digest = hashlib.sha256(" ".join(map(metadata.version, ("torch", "transformers", "peft"))).encode())
+    digest = hashlib.sha256(" ".join(map(version_of, ("torch", "transformers", "peft"))).encode())
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from snugtune.planner import explain
 from snugtune.planner.advice import notes
-from snugtune.planner.cost.calibrate import slowdown_now
 from snugtune.planner.cost.estimate import Estimate
 from snugtune.planner.cost.pricing import Pricer
+from snugtune.planner.machines import at_present_pace
 from snugtune.planner.problem import Problem
 from snugtune.planner.search.graphing import graphed_if_repaid
 from snugtune.planner.search.limits import why_not
@@ -155,11 +155,6 @@ def _plan(chosen: Estimate, search: Search) -> Plan:
     problem = search.problem
     spread = _TIME_SPREAD[problem.hardware.device is not None]
     setup, seconds = chosen.setup.model_copy(update=chosen.sampling), chosen.seconds
-    if problem.is_cpu:
-        # Applied last, so that a passing slowness changes no choice.
-        seconds *= slowdown_now(
-            problem.calibration or problem.rates, "onednn" if setup.matmul == "onednn" else setup.dtype
-        )
     figures = {
         "fits": chosen.fits,
         "peak_tensor_bytes": chosen.peak_tensor_bytes,
@@ -181,4 +176,5 @@ def _plan(chosen: Estimate, search: Search) -> Plan:
             *notes.instead_of_streaming(chosen, search),
         ),
     }
-    return _bare_plan(setup, problem).model_copy(update=figures)
+    plan = _bare_plan(setup, problem).model_copy(update=figures)
+    return at_present_pace(plan, problem.calibration or problem.rates) if problem.is_paced else plan

@@ -33,6 +33,8 @@ class Problem:
     torchrun_ranks: int = 0
     # The whole machine's rates, where `rates` are one process's share of them.
     calibration: Rates | None = None
+    # Whether the times in its plan allow for how busy the CPU is now. A plan that will be kept leaves that for later.
+    is_paced: bool = True
 
     @property
     def processes(self) -> int:

@@ -3,19 +3,16 @@
 from typing import Any
 
 import numpy as np
-import torch
 
 from snugtune.data.prepare import Prepared
 from snugtune.data.schedule import Schedule
-from snugtune.machine.catalogue import named_hardware
-from snugtune.machine.detect import detect
 from snugtune.models.source import ModelSource
-from snugtune.planner.cost.calibrate import rates_of
 from snugtune.planner.defaults import with_data_defaults
+from snugtune.planner.machines import machines_of
 from snugtune.planner.problem import Problem
 from snugtune.planner.workload import Workload, forked
 from snugtune.spec.errors import InputError
-from snugtune.spec.hardware import Hardware, Rates
+from snugtune.spec.hardware import Hardware
 from snugtune.spec.job import Job
 from snugtune.spec.machine import Machine
 from snugtune.spec.torchrun import Place, torchrun_place
@@ -25,17 +22,6 @@ _EXAMPLES, _CAUSAL_LENGTH, _SOURCE_LENGTH, _TARGET_LENGTH = 1000, 1024, 512, 128
 _TOKENIZER_BYTES = 64 * 2**20
 # Between machines, 10 Gbit/s is assumed.
 _NETWORK_BYTES = 1.1e9
-
-
-def machines_of(machine: Machine) -> list[tuple[Hardware, Rates]]:
-    """The named GPUs, or else the machine at hand."""
-    if machine.gpu:
-        return [named_hardware(name, machine) for name in machine.gpu]
-    hardware = detect(machine)
-    if hardware.cores and torch.get_num_threads() > hardware.cores:
-        # torch does not see a container's quota, and more threads than cores make it many times slower.
-        torch.set_num_threads(hardware.cores)
-    return [(hardware, rates_of(hardware))]
 
 
 def state_problems(

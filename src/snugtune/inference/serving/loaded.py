@@ -17,7 +17,7 @@ from snugtune.machine import heap
 from snugtune.machine.budget import Budget
 from snugtune.models.assemble import assemble
 from snugtune.ops.device import Device
-from snugtune.planner.stating import machines_of
+from snugtune.planner.machines import machines_of
 from snugtune.spec.errors import DoesNotFitError, InputError
 from snugtune.spec.job import Job
 from snugtune.spec.machine import Machine
