@@ -1,5 +1,7 @@
-"""Launches, waits, memory traffic and memory of one LoRA step on an emulated RTX 4090, ours and the peers'.
+"""LoRA steps on a card, ours and the peers'.
 
+On a real card it prints tokens/s and the share of the matmul rate, for Qwen3-0.6B and Qwen3-8B of random weights.
+With none it prints the launches, waits, memory traffic and memory of one step on an emulated RTX 4090.
 Run it with the interpreter of `make .venv-cuda/.installed`. It exits with 1 if snugtune misses a target.
 """
 
@@ -12,9 +14,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import hollow
+from card_speed import SIDE, Track
+from gpu_cases import Commands
 from running import EMULATE, describe, print_header, print_row, scratch_folder
 
-_STEPS, _MOST_ERROR = 3, 0.02
+_STEPS, _MOST_ERROR, _MOST_SECONDS = 3, 0.02, 7200
 
 
 class Work(NamedTuple):
@@ -42,9 +46,8 @@ WORKS = {
 
 def run(tool: str, python: str, task: Path) -> dict[str, Any] | str:
     """The counts, or the last line of the error."""
-    side = Path(__file__).resolve().with_name("card_work_side.py")
     done = subprocess.run(
-        [python, EMULATE, "--gpu", "RTX4090", "--shapes", "--", python, side, tool, task],
+        [python, EMULATE, "--gpu", "RTX4090", "--shapes", "--", python, SIDE, tool, task],
         capture_output=True,
         encoding="utf-8",
         # Unsloth writes compiled code where it runs.
@@ -80,15 +83,17 @@ def cells_of(result: dict[str, Any] | str) -> list[str]:
     ]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", type=Path, help="a folder with each model's config.json, under its name")
-    parser.add_argument("--only", choices=WORKS, action="append", help="may be repeated")
-    parser.add_argument("--trl", action="store_true", help="also run TRL with PEFT")
-    parser.add_argument(
-        "--unsloth", type=Path, metavar="PYTHON", help="also run Unsloth, with its environment's interpreter"
-    )
-    options, misses = parser.parse_args(), []
+def time_on(hardware: dict[str, Any], commands: Commands, options: argparse.Namespace) -> bool:
+    track = Track(hardware, commands, options.unsloth)
+    with scratch_folder(options.scratch) as scratch:
+        track.run(scratch)
+    print("", *(f"{name} failed:\n{str(error)[-2000:]}" for name, error in track.failures.items()), sep="\n")
+    print(*track.misses, sep="\n")
+    return not (track.failures or track.misses)
+
+
+def count(options: argparse.Namespace) -> bool:
+    misses = []
     peers = {
         "trl": options.trl and sys.executable,
         "unsloth": options.unsloth and str(options.unsloth.absolute()),
@@ -110,7 +115,27 @@ def main() -> None:
                         [f"{name} {each}." for each in misses_of(work, result)] if tool == "snugtune" else []
                     )
     print("\nEmulated, for one optimizer step.", *misses, sep="\n")
-    sys.exit(bool(misses))
+    return not misses
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--unsloth", type=Path, metavar="PYTHON", help="run Unsloth, with its environment's interpreter"
+    )
+    real = parser.add_argument_group("on a real card, where the peer is Unsloth if it is given and else TRL")
+    real.add_argument("--scratch", help="a folder on a disk with 17 GB free, for the random weights")
+    real.add_argument("--emulate", action="store_true", help="count on the emulator all the same")
+    emulated = parser.add_argument_group("on the emulator")
+    emulated.add_argument("models", type=Path, nargs="?", help="a folder of model folders with config.json")
+    emulated.add_argument("--only", choices=WORKS, action="append", help="may be repeated")
+    emulated.add_argument("--trl", action="store_true", help="also run TRL with PEFT")
+    options, commands = parser.parse_args(), Commands(_MOST_SECONDS)
+    if not options.emulate and (hardware := commands.snugtune("hardware"))["kind"] == "cuda":
+        sys.exit(not time_on(hardware, commands, options))
+    if options.models is None:
+        parser.error("the emulator needs the folder of models")
+    sys.exit(not count(options))
 
 
 if __name__ == "__main__":

@@ -83,16 +83,18 @@ class Commands:
     def seconds_left(self) -> float:
         return max(0.0, self._deadline - time.monotonic())
 
-    def python(self, *arguments: object, **variables: str) -> str:
+    def python(
+        self, *arguments: object, interpreter: str = sys.executable, folder: Path = ROOT, **variables: str
+    ) -> str:
         with psutil.Popen(
-            [sys.executable, *map(str, arguments)],
+            [interpreter, *map(str, arguments)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             encoding="utf-8",
             errors="replace",
             env=os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUTF8": "1", "NO_COLOR": "1", **variables},
-            cwd=ROOT,
+            cwd=folder,
         ) as process:
             try:
                 output, errors = process.communicate(timeout=self.seconds_left)
@@ -150,6 +152,14 @@ def why_not(case: Case, hardware: dict[str, Any]) -> str | None:
     if hardware["kind"] == "cuda" and case.processes > hardware["devices"]:
         return f"needs {case.processes} GPUs"
     return "needs Linux or WSL" if "--engine" in case.flags and hardware["os"] == "windows" else None
+
+
+def one_card(hardware: dict[str, Any]) -> dict[str, str]:
+    """The environment that hides the other cards, since transformers' trainer spreads over all that it sees."""
+    if hardware["kind"] != "cuda":
+        return {}
+    index, visible = int(hardware["device"][5:]), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return {"CUDA_VISIBLE_DEVICES": visible.split(",")[index] if visible else str(index)}
 
 
 def used_on_cards() -> dict[int, int]:
@@ -223,11 +233,7 @@ class Bench:
         ]
 
     def compare(self) -> str:
-        shape, variables = self._shape, {}
-        if self._hardware["kind"] == "cuda":
-            # transformers' trainer would spread over every card that it sees.
-            index, visible = int(self._hardware["device"][5:]), os.environ.get("CUDA_VISIBLE_DEVICES")
-            variables["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index] if visible else str(index)
+        shape, variables = self._shape, one_card(self._hardware)
         sizes = ["--rows", shape.batch_size * shape.steps, "--held-out-rows", shape.batch_size]
         sizes += ["--batch-size", shape.batch_size, "--peer-micro-batch", 4, "--lr", 2e-4]
         sizes += ["--peers", "plain", "grouped"]

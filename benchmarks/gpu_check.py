@@ -1,4 +1,4 @@
-"""Checks snugtune on this machine's GPU: the `gpu` tests, then predicted against measured memory and time.
+"""Checks snugtune on this machine's GPU: its speed beside a peer's, the `gpu` tests, then the planner's predictions.
 
 It makes its own models and data, downloads nothing, and prints Markdown that can be pasted into a bug report.
 """
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from bug_report import anonymous, machine_facts
+from card_speed import Track
 from gpu_cases import CASES, IS_EMULATED, SHAPES, TINY, Bench, CaseError, Commands, why_not
 from running import GIB, ROOT, print_header, print_row, scratch_folder
 
@@ -19,6 +20,7 @@ _ERROR_LINES = 25
 _SECONDS_ALONE, _SECONDS_AMONG_OTHERS = 500, 7200
 # The most valuable first.
 PARTS = {
+    "race": ["race"],
     "tests": ["tests"],
     "speed": ["default", "unfused", "graphs", "peer"],
     "formats": ["nf4", "compiled", "fp16", "full", "int8"],
@@ -63,9 +65,30 @@ def print_failure(title: str, error: CaseError, scratch: Path) -> None:
     print(f"\n**{title} failed**\n\n```", *lines[-_ERROR_LINES:], "```", sep="\n", flush=True)
 
 
+def run_race(
+    options: argparse.Namespace, hardware: dict[str, Any], scratch: Path, commands: Commands
+) -> bool:
+    """A missed target is reported, and is no failure of the check."""
+    if hardware["kind"] != "cuda":
+        print("\nSkipped: it needs a GPU.")
+        return True
+    track = Track(hardware, commands, options.unsloth)
+    try:
+        track.run(scratch)
+    except CaseError as error:
+        track.failures["Measuring the matmul rate"] = error
+    for miss in track.misses:
+        print(f"\n{miss}")
+    for name, error in track.failures.items():
+        print_failure(name, error, scratch)
+    return not track.failures
+
+
 def run_part(
     names: list[str], options: argparse.Namespace, hardware: dict[str, Any], scratch: Path, commands: Commands
 ) -> bool:
+    if names == ["race"]:
+        return run_race(options, hardware, scratch, commands)
     if names == ["tests"]:
         try:
             print(f"\n{anonymous(run_tests(commands), scratch)}", flush=True)
@@ -116,12 +139,17 @@ def main() -> None:
     parser.add_argument("--cpu", action="store_true", help="run on the CPU, with tiny models")
     selection = parser.add_mutually_exclusive_group()
     selection.add_argument("--part", type=int, choices=range(1, len(PARTS) + 1), help="in under 9 minutes")
-    selection.add_argument("--only", choices=["tests", *CASES], action="append", help="may be repeated")
+    selection.add_argument(
+        "--only", choices=["race", "tests", *CASES], action="append", help="may be repeated"
+    )
     parser.add_argument("--model", choices=["t5", "llama"], action="append", help="default: both")
-    parser.add_argument("--scratch", help="a folder on a disk with 15 GB free, for the random weights")
+    parser.add_argument("--scratch", help="a folder on a disk with 17 GB free, for the random weights")
+    parser.add_argument("--unsloth", type=Path, metavar="PYTHON", help="race Unsloth, with its interpreter")
     options = parser.parse_args()
     if options.scratch and not Path(options.scratch).is_dir():
         parser.error(f"--scratch {options.scratch} is not a folder")
+    if options.unsloth and not options.unsloth.is_file():
+        parser.error(f"--unsloth {options.unsloth} is not a file")
     # An error's text may not fit the code page that Windows gives a redirected output.
     sys.stdout.reconfigure(errors="replace")
     if options.cpu:
