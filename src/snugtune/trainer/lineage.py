@@ -1,6 +1,7 @@
 """The rows that a saved model, and the runs before it, were trained on."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from snugtune.data.labels import labels_among, trained_answers
@@ -30,7 +31,9 @@ def rows_before(job: Job, later: tuple[Path, ...] = ()) -> Lineage:
 def labels_learned(job: Job, data: Prepared, is_seq2seq: bool) -> tuple[str, ...]:
     """The labels that the job's model will know. One that has also learned free text is held to none."""
     folder = _earlier_run(job)
-    known = Saved.open(str(folder)).usage.labels if folder else ()
+    # An adapter's base may have moved, and is then where the job says.
+    saved = folder and replace(Saved.open(str(folder)), given_base=job.model if job.adapter else None)
+    known = saved.usage.labels if saved else ()
     if not job.is_supervised:
         return known
     if not data.is_chat or (folder and not known):
