@@ -52,6 +52,8 @@ def codes_in(package):
         for each in expressions_for_codes(nodes)
         for choice in ((each.body, each.orelse) if isinstance(each, ast.IfExp) else (each,))
     ]
+    tables = (path.read_text(encoding="utf-8") for path in package.rglob("*.yaml"))
+    values += [code for text in tables for code in re.findall(r"^- code: (.*)", text, re.MULTILINE)]
     return {value for value in values if isinstance(value, str) and re.fullmatch(CODE, value)}
 
 

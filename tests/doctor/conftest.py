@@ -2,8 +2,10 @@ import textwrap
 
 import pytest
 
+import snugtune
 from snugtune.doctor.describing.describe import describe
 from snugtune.doctor.reading.files import Material
+from snugtune.spec.job_file import read_job_file
 
 
 @pytest.fixture
@@ -29,6 +31,18 @@ def read():
         return describe(material, capability, cards, processes)
 
     return described
+
+
+@pytest.fixture
+def emit(tmp_path):
+    """The diagnosis of these files, and the settings in the job file that it writes."""
+
+    def emitted(*paths, **flags):
+        (path := tmp_path / "emitted.yaml").unlink(missing_ok=True)
+        diagnosis = snugtune.diagnose(*paths, emit=path, **{"gpu": "RTX4090"} | flags)
+        return diagnosis, read_job_file(path)
+
+    return emitted
 
 
 @pytest.fixture

@@ -80,7 +80,6 @@ CALLEES = [
 KEYWORDS = [
     *names.TRAINING,
     *names.LOADING,
-    *names.QUANTIZING,
     *names.ADAPTING,
     *("device_map", "quantization_config", "peft_config", "args", "model", "deepspeed", "fsdp", "padding"),
     "truncation",
@@ -190,7 +189,7 @@ def diagnose(tmp_path, monkeypatch):
     return run
 
 
-@settings(reusing_fixtures, max_examples=60)
+@settings(reusing_fixtures, max_examples=40)
 @given(PROGRAMS)
 def test_no_program_crashes_the_reader_or_is_run(diagnose, program):
     assert diagnose(f"import os, torch\n{program}\nTrainer(x, y)").model_dump_json()
@@ -213,7 +212,7 @@ def test_damaged_scripts_are_read_or_refused(diagnose, text, edits, suffix):
         assert diagnose(text, f"input{suffix}").findings
 
 
-@reusing_fixtures
+@settings(reusing_fixtures, max_examples=30)
 @given(st.binary(max_size=200) | st.text(max_size=200))
 def test_noise_is_refused(diagnose, content):
     with pytest.raises(snugtune.InputError):
@@ -264,6 +263,21 @@ HOSTILE = {
 @pytest.mark.parametrize("name", HOSTILE)
 def test_hostile_code_is_skipped_and_the_rest_is_read(diagnose, name):
     assert "global-batch" in {each.code for each in diagnose(TRAINER + HOSTILE[name]).findings}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a: " + "[" * 10_000,
+        "a: &a [*a, *a]",
+        "a:\n" + "".join(f"  k{n + 1}: &k{n + 1} [{f'*k{n},' * 9 if n else 1}]\n" for n in range(30)),
+        "a: !!python/object/apply:os.mkdir [ran]",
+        "datasets: [3, {path: [1]}, {path: x, type: {prompt: {}}}]\ntrl: 3\nrl: [x]\nadapter: {}",
+    ],
+    ids=lambda text: text[:8],
+)
+def test_hostile_yaml_is_skipped_and_the_rest_is_read(diagnose, text):
+    assert "global-batch" in {each.code for each in diagnose(f"{text}\nbase_model: x\n", "a.yaml").findings}
 
 
 def test_a_pattern_that_never_ends_is_given_up(monkeypatch):

@@ -75,7 +75,8 @@ SCRIPT = """
     """
 
 
-def test_the_emitted_job_is_the_same_job_and_plans(command, write, tiny_model, pairs_file, tmp_path):
+@pytest.mark.slow
+def test_the_emitted_job_has_the_recipe_and_plans(command, write, tiny_model, pairs_file, tmp_path):
     arguments = "use_cpu=True, bf16=False, per_device_train_batch_size=2, gradient_accumulation_steps=4, warmup_steps=3"
     script = write(SCRIPT.format(folder=tiny_model("llama"), loading="", arguments=arguments))
     flags = "--data", pairs_file, "--max-length", 64, "--emit", tmp_path / "job.yaml"
@@ -99,6 +100,7 @@ def test_the_emitted_job_is_the_same_job_and_plans(command, write, tiny_model, p
     assert code == 2 and "overwrite" in err and (tmp_path / "job.yaml").read_text() == text
 
 
+@pytest.mark.slow
 def test_quadratic_attention_fills_a_card_and_spills_on_windows(write, tiny_model, no_plan):
     def diagnose(arguments, **machine):
         script = write(SCRIPT.format(folder=tiny_model("llama"), loading="", arguments=arguments))
@@ -142,6 +144,35 @@ def test_with_no_card_named_a_gpu_script_is_judged_on_an_assumed_one(write, tiny
     diagnosis = snugtune.diagnose(write(SCRIPT.format(folder=tiny_model("llama"), loading="", arguments="")))
     assert diagnosis.estimate.hardware.name == "A100-40GB"
     assert any("A100-40GB is assumed" in each.message and "--gpu" in each.fix for each in diagnosis.findings)
+
+
+def test_a_tool_with_kernels_of_its_own_gets_our_plan_and_no_estimate(command, write, tiny_model):
+    script = f"""
+        net, tok = FastLanguageModel.from_pretrained({tiny_model("llama")!r}, max_seq_length=32)
+        SFTTrainer(FastLanguageModel.get_peft_model(net), SFTConfig(max_steps=5)).train()
+        """
+    code, out, _ = command("doctor", write(script), "--gpu", "T4")
+    assert code == 0 and "With snugtune" in out and "As written" not in out
+    assert re.findall(r"\[([a-z0-9-]+)\]", out) == ["no-estimate", "assumed"]
+
+
+@pytest.mark.slow
+def test_peft_s_copies_of_the_experts_are_priced(write, tiny_model, no_plan):
+    import doctor_accuracy
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(tiny_model("qwen3-moe"), moe_intermediate_size=4096)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder := write("").parent / "moe")
+    script = write(f"""
+        import datasets, peft, transformers
+        model = transformers.AutoModelForCausalLM.from_pretrained({str(folder)!r})
+        model = peft.get_peft_model(model, peft.LoraConfig(r=1, target_modules="all-linear"))
+        rows = datasets.Dataset.from_dict(dict(input_ids=[[5] * 8], labels=[[5] * 8]))
+        arguments = transformers.TrainingArguments({str(folder)!r}, max_steps=2, use_cpu=True, save_strategy="no")
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+        """)
+    estimate = snugtune.diagnose(script, max_length=8, examples=1).estimate
+    assert estimate.peak_tensor_bytes == pytest.approx(doctor_accuracy.measure(str(script)), rel=0.1)
 
 
 def test_plan_shares_the_rules(tiny_model):

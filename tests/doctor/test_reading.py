@@ -26,7 +26,7 @@ def assert_settings(script, **expected):
                 "max_target_length": 64,
                 "examples": 12000,
                 "task_type": "seq_2_seq_lm",
-                "data": "dialogues.jsonl",
+                "data": ("dialogues.jsonl",),
             },
         ),
         (
@@ -269,5 +269,4 @@ def test_defaults_and_renamed_options_are_those_of_the_installed_libraries():
             option: theirs[option] for option in known
         }
     assert not names.GONE["arguments"].keys() & arguments.keys()
-    assert {*names.DEPRECATED["arguments"], *names.DEPRECATED["arguments"].values()} <= arguments.keys()
     assert not any(hasattr(peft, name) for name in names.GONE["peft"])

@@ -42,7 +42,7 @@ FAULTS = [
     ("tf32-unsupported", "error", 1, TRAIN, "tf32=True", "", {"gpu": "T4"}),
     (
         "int8-unsupported",
-        "error",
+        "warning",
         1,
         "BitsAndBytesConfig({})",
         "load_in_8bit=True",
@@ -70,7 +70,11 @@ FAULTS = [
         ", peft_config=c",
         {},
     ),
-    ("quantized-without-adapter", "error", 1, FOUR_BIT + "{}" + TRAIN.format(""), "", LORA.format(""), {}),
+    (
+        *("quantized-without-adapter", "error", 2),
+        "from transformers import Trainer\n" + FOUR_BIT + "{}" + TRAIN.format(""),
+        *("", LORA.format(""), {}),
+    ),
     (
         "no-input-gradients",
         "warning",

@@ -23,7 +23,7 @@ def diagnose(
 ) -> Diagnosis:
     """Findings for a training script, notebook, launch command, config or error log, which is never run.
 
-    The options supply what the files do not show. `emit` names a new job file to write the same job to.
+    The options supply what the files do not show. `emit` names a new job file to write, for `train`.
     """
     if not files:
         raise InputError("No file was given.", "Name a training script or an error log.")

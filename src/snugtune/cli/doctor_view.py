@@ -19,14 +19,17 @@ def show_diagnosis(console: Console, diagnosis: Diagnosis, emitted: str | None) 
         console.print(plain(_where(finding), "bold") + finding_text(finding.model_copy(update={"fix": ""})))
         if finding.fix:
             console.print(Text("  fix: ", "green") + plain(finding.fix))
-    if diagnosis.estimate is not None:
+    columns = {"As written": diagnosis.estimate, "With snugtune": diagnosis.plan}
+    if plans := {title: plan for title, plan in columns.items() if plan}:
         console.print()
-        console.print(_side_by_side(diagnosis.estimate, diagnosis.plan), soft_wrap=False)
+        console.print(_side_by_side(list(plans), list(plans.values())), soft_wrap=False)
     counts = Counter(finding.severity for finding in diagnosis.findings)
     totals = [f"{counts[kind] or 'no'} {kind}{'s' * (counts[kind] != 1)}" for kind in ("error", "warning")]
     console.print(Text(f"\n{', '.join(totals).capitalize()}.", "bold"))
-    if emitted:
-        console.print(plain(f"The same job for snugtune is in {emitted}."))
+    if diagnosis.emitted:
+        console.print(
+            plain(f"\nThe job for snugtune is in {emitted}. " + "\n".join(diagnosis.emitted.summary))
+        )
 
 
 def _where(finding: ScriptFinding) -> str:
@@ -34,12 +37,12 @@ def _where(finding: ScriptFinding) -> str:
     return f"{finding.file}{cell}:{finding.line}: " if finding.file else ""
 
 
-def _side_by_side(estimate: Plan, plan: Plan | None) -> Table:
-    plans, hardware = [estimate, *filter(None, [plan])], estimate.hardware
+def _side_by_side(titles: list[str], plans: list[Plan]) -> Table:
+    hardware = plans[0].hardware
     count = f"{hardware.devices} x " if hardware.devices > 1 else ""
     table = Table(box=None)
     table.add_column(plain(f"Predicted for {count}{hardware.name}"))
-    for title in ("As written", "With snugtune")[: len(plans)]:
+    for title in titles:
         table.add_column(title, justify="right")
     table.add_row("Fits", *("yes" if each.fits else "no" for each in plans))
     table.add_row(
@@ -49,13 +52,12 @@ def _side_by_side(estimate: Plan, plan: Plan | None) -> Table:
     for name in _PARTS:
         if any(each.memory.get(name, 0) >= 2**19 for each in plans):
             table.add_row(f"  {name}", *(format_size(each.memory.get(name, 0)) for each in plans))
-    table.add_row("  modelled", *(format_size(sum(each.modelled.values())) for each in plans))
+    table.add_row("  overhead", *(format_size(sum(each.modelled.values())) for each in plans))
     table.add_row("Host RAM", *(format_size(each.host_ram_bytes or 0) for each in plans))
-    table.add_row(
-        f"Time for {estimate.steps:,} steps", *(format_duration(each.seconds or 0) for each in plans)
-    )
-    table.add_row("Tokens a second", *(f"{each.tokens_per_second:,.0f}" for each in plans))
-    table.add_row("Products in", *(each.setup.dtype for each in plans))
+    table.add_row("Steps", *(f"{each.steps:,}" for each in plans))
+    table.add_row("Time", *(format_duration(each.seconds or 0) for each in plans))
+    table.add_row("Tokens per second", *(f"{each.tokens_per_second:,.0f}" for each in plans))
+    table.add_row("Compute type", *(each.setup.dtype for each in plans))
     table.add_row("Quantization", *(each.setup.quantize for each in plans))
     table.add_row("Optimizer", *(each.setup.optimizer for each in plans))
     table.add_row("Checkpointed layers", *(str(each.setup.checkpointed_layers) for each in plans))

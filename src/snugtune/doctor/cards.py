@@ -10,8 +10,17 @@ from snugtune.spec.hardware import Gpu
 
 _COUNT_BEFORE = re.compile(r"(?<![\w.])([1-9]\d?) ?[x×*] ?(?:nvidia |tesla |geforce )*$", re.IGNORECASE)
 _COUNT_AFTER = re.compile(r"(?: ?[x×] ?|:)([1-9]\d?)(?![\d.]| ?G)", re.IGNORECASE)
-_SIZE_AFTER = re.compile(r"[\w -]{0,12}?(?<!\d)(\d{1,3}) ?G", re.IGNORECASE)
-_CAPACITY = re.compile(r"capac\w{2,3} of (\d{1,3}\.\d+) GiB|(\d{1,3}\.\d+) GiB total capacity")
+_GIB = r"(?<![\w.])(\d{1,3}) ?Gi?B?\b(?! ?(?:of )?(?:system |host |CPU )?RAM)"
+_SIZE_AFTER = re.compile(
+    rf"(?i)(?:[ ,(-]|SXM\d?|PCIe|Ti|Super|Laptop|GPUs?|cards?|with|which|has){{0,8}}{_GIB}"
+)
+_SIZE_BEFORE = re.compile(rf"(?i){_GIB} (?:nvidia |tesla |geforce )*$")
+# Not just any size, since a post also says how much memory a run takes.
+_SIZE_ALONE = re.compile(
+    r"(?i)capac\w{2,3} of (\d{1,3}\.\d+) GiB|(\d{1,3}\.\d+) GiB total capacity"
+    rf"|\b(?:has|have|with|an?|my|got)(?: only| just)? {_GIB} (?:of )?(?:VRAM|GPU|video|graphics|card)"
+    rf"|\b(?:(?:[RG]TX|A)?\d{{4}}|GPU:|VRAM:|(?:card|GPU) has)(?:[ ,(]|Ti|Super|Laptop|with|only){{1,6}}{_GIB}"
+)
 _SEARCHED_CHARACTERS = 2**20
 
 
@@ -21,27 +30,49 @@ class Mention(NamedTuple):
     place: Place
     # A comment may speak of a card that the script does not run on, as in "use bf16 on an A100".
     is_sure: bool
+    gib: float | None = None
+
+    @property
+    def is_size_known(self) -> bool:
+        return (
+            self.gib * 1024 * 0.9 <= self.gpu.memory_mib
+            if self.gib
+            else self.is_sure and len(_kin(self.gpu)) == 1
+        )
 
 
 def mentioned_card(material: Material) -> Mention | None:
-    cards = catalogue()
+    sizes = ((each, _SIZE_ALONE.search(each.text[:_SEARCHED_CHARACTERS])) for each in material.text)
+    gib, place = next(
+        ((float(m[m.lastindex or 0]), each.at_offset(m.start())) for each, m in sizes if m), (0, None)
+    )
     for passages, is_sure in ((material.text, True), ([code.passage for code in material.code], False)):
-        found = [each for passage in passages for each in _mentions(passage, cards, is_sure)]
+        found = [each for passage in passages for each in _mentions(passage, is_sure)]
         if len({each.gpu.name for each in found}) == 1:
-            return max(found, key=lambda each: each.cards or 0)
-    for passage in material.text:
-        if capacity := _CAPACITY.search(passage.text):
-            mib = 1024 * float(capacity[1] or capacity[2])
-            nearest = min(cards, key=lambda gpu: abs(gpu.memory_mib - mib))
-            if abs(nearest.memory_mib - mib) < 0.03 * mib:
-                return Mention(nearest, None, passage.at_offset(capacity.start()), False)
-    return None
+            best = max(found, key=lambda each: each.cards or 0)
+            gib = next((each.gib for each in found if each.gib), gib)
+            return best._replace(gpu=_nearest(_kin(best.gpu), gib), gib=gib)
+    if not (gib and place):
+        return None
+    # A log's exact size tells the card. For a round one, a recent card is the likelier.
+    cards = [gpu for gpu in catalogue() if gib % 1 or gpu.capability >= 8]
+    return Mention(_nearest(cards, gib), None, place, False, gib)
 
 
-def _mentions(passage: Passage, cards: list[Gpu], is_sure: bool) -> list[Mention]:
-    families: dict[str, list[Gpu]] = {}
-    for gpu in cards:
-        families.setdefault(gpu.name.partition("-")[0].upper(), []).append(gpu)
+def _family(gpu: Gpu) -> str:
+    return gpu.name.partition("-")[0].upper()
+
+
+def _kin(gpu: Gpu) -> list[Gpu]:
+    return [each for each in catalogue() if _family(each) == _family(gpu)]
+
+
+def _nearest(cards: list[Gpu], gib: float) -> Gpu:
+    return min(cards, key=lambda gpu: (gpu.memory_mib < 0.9 * 1024 * gib, abs(gpu.memory_mib / 1024 - gib)))
+
+
+def _mentions(passage: Passage, is_sure: bool) -> list[Mention]:
+    families = {_family(gpu): gpu for gpu in catalogue()}
     spellings = "|".join(re.escape(name).replace("RTX", "(?:RTX[ -]?)?") for name in families)
     text, found = passage.text[:_SEARCHED_CHARACTERS], []
     pattern = re.compile(rf"(?:(?<![\w./-])|(?<=\dx))({spellings})s?(?![\w.]\w| ?Ti)", re.IGNORECASE)
@@ -53,12 +84,7 @@ def _mentions(passage: Passage, cards: list[Gpu], is_sure: bool) -> list[Mention
             continue
         if len(name) == 2 and match[1].islower() and not before.endswith(":"):
             continue  # `l4` is a variable's name, unless Slurm is asked for one.
-        size = _SIZE_AFTER.match(after)
-        gib = int(size[1]) if size else 0
-        gpu = min(
-            families.get(name) or families[f"RTX{name}"], key=lambda each: abs(each.memory_mib / 1024 - gib)
-        )
-        found.append(
-            Mention(gpu, int(count[1]) if count else None, passage.at_offset(match.start()), is_sure)
-        )
+        size = _SIZE_AFTER.match(after) or _SIZE_BEFORE.search(before)
+        gpu, place = families.get(name) or families[f"RTX{name}"], passage.at_offset(match.start())
+        found.append(Mention(gpu, count and int(count[1]), place, is_sure, size and float(size[1])))
     return found

@@ -39,6 +39,8 @@ class Case:
     capability: float | None = None
     # Whether the machine was named or is the one at hand, and is no guess.
     is_machine_known: bool = False
+    # A card's name may leave its size open, and a post may give the size alone.
+    is_size_known: bool = False
 
     @property
     def is_t5(self) -> bool:

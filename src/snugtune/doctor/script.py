@@ -3,8 +3,9 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
+from snugtune.doctor.describing.names import GONE
 from snugtune.doctor.python.expressions import Doings
 from snugtune.doctor.values import Options, Place, Thing, scalar_of
 from snugtune.spec.diagnosis import ScriptFinding
@@ -14,15 +15,6 @@ DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _T5_NAME = re.compile(
     r"(?<![a-z0-9])(?:m|um|by|long|code)?t5|ul2|(?<![a-z0-9])m?t0(?![a-z0-9])|flan", re.IGNORECASE
 )
-
-
-class Outdated(NamedTuple):
-    old: str
-    # Empty where nothing took its place.
-    new: str
-    # Removed, and not just deprecated.
-    is_gone: bool
-    place: Place | None
 
 
 def _number(least: float, most: float, whole: bool = False) -> Callable[[Any], Any]:
@@ -51,15 +43,17 @@ def _word(value: Any) -> str | None:
 
 
 def _dtype(value: Any) -> str | None:
-    names = {spelling: name for name, long in DTYPE_NAMES.items() for spelling in (name, long)} | {
-        "auto": "auto"
-    }
-    return names.get((_text(value) or "").removeprefix("torch."))
+    names = {spelling: name for name, long in DTYPE_NAMES.items() for spelling in (name, long)}
+    return (names | {"auto": "auto"}).get((_text(value) or "").removeprefix("torch."))
 
 
 def _names(value: Any) -> tuple[str, ...] | str | None:
     is_list = isinstance(value, list | tuple) and all(map(_text, value))
     return tuple(dict.fromkeys(value)) if is_list else _text(value)
+
+
+def _sources(value: Any) -> tuple[str, ...] | str | None:
+    return _names([value] if isinstance(value, str) else value)
 
 
 def _setting(default: Any, convert: Callable[[Any], Any]) -> Any:
@@ -71,6 +65,9 @@ _COUNT, _LENGTH, _SHARE = _number(1, 2**16, True), _number(2, 2**20, True), _num
 
 @dataclass
 class Script:
+    # Whose keys and defaults apply beside those of transformers: a name in `names.yaml`, or empty.
+    tool: str = ""
+
     # The model, and how it is loaded
     model: str | None = _setting(None, _text)
     model_class: str = ""
@@ -97,6 +94,9 @@ class Script:
     targets: tuple[str, ...] | str | None = _setting(None, _names)
     saved_modules: tuple[str, ...] | str = _setting((), _names)
     task_type: str | None = _setting(None, _word)
+    dora: bool = _setting(False, _switch)
+    rslora: bool = _setting(False, _switch)
+    lora_plus: float | None = _setting(None, _number(1, 1000))
     # Whether adapters take the base's dtype, and not fp32.
     narrow_adapters: bool = False
 
@@ -125,8 +125,20 @@ class Script:
     # Libraries whose kernels the estimate does not follow.
     other_kernels: str | None = _setting(None, _text)
 
+    objective: str = _setting("sft", _word)
+    loss: tuple[str, ...] | str | None = _setting(None, _names)
+    beta: float | None = _setting(None, _number(0, 1000))
+    sft_weight: float | None = _setting(None, _number(0, 1000))
+    undesirable_weight: float | None = _setting(None, _number(1e-6, 1000))
+    generations: int | None = _setting(None, _number(2, 1024, True))
+
     # The data
-    data: str | None = _setting(None, _text)
+    data: tuple[str, ...] = _setting((), _sources)
+    eval_data: tuple[str, ...] = _setting((), _sources)
+    held_out: float | None = _setting(None, lambda value: _SHARE(value) or _number(0, 1e9, True)(value))
+    prompt: str | None = _setting(None, _text)
+    response: str | None = _setting(None, _text)
+    drops_long: bool = False
     examples: int | None = _setting(None, _number(1, 1e12, True))
     max_length: int | None = _setting(None, _LENGTH)
     max_target_length: int | None = _setting(None, _LENGTH)
@@ -156,7 +168,13 @@ class Script:
     # Where each setting that is no default was written, and those whose values could not be worked out.
     places: dict[str, Place | None] = field(default_factory=dict)
     unresolved: dict[str, tuple[str, Place | None]] = field(default_factory=dict)
-    outdated: list[Outdated] = field(default_factory=list)
+    # The settings that were guessed, each with a question and how to answer it.
+    guesses: dict[str, tuple[str, str]] = field(default_factory=dict)
+    # Every key that was written, and the setting that each was taken for.
+    stated: Options = field(default_factory=Options)
+    spellings: dict[str, str] = field(default_factory=dict)
+    # The options that the libraries have removed, each with what took its place.
+    outdated: Options = field(default_factory=Options)
     # What the settings were read from, for the rules that look closer.
     doings: Doings = field(default_factory=Doings)
     load: Thing | None = None
@@ -168,6 +186,7 @@ class Script:
         """None leaves the default, as it does in the libraries."""
         if value is None:
             return
+        self.spellings[spelling] = name
         converted = self.__dataclass_fields__[name].metadata["convert"](value)
         if converted is None:
             self.unresolved[name] = spelling or name, place
@@ -180,6 +199,15 @@ class Script:
         for spelling, name in names.items():
             self.take(name, options.get(spelling), options.places.get(spelling), spelling)
 
+    def default(self, **values: Any) -> None:
+        for name in values.keys() - self.places.keys():
+            setattr(self, name, values[name])
+
+    def note_removed(self, options: Options, group: str) -> None:
+        """Unsloth keeps the old names working."""
+        for old in (each for each in options if each in GONE[group] and self.tool in ("", "TRL")):
+            self.outdated.put(old, GONE[group][old], options.places.get(old))
+
     def place(self, *names: str) -> Place | None:
         """Of the first of these settings that the script states."""
         return next(filter(None, map(self.places.get, names)), None)
@@ -190,7 +218,7 @@ class Script:
     @property
     def is_older(self) -> bool:
         """Whether its options show that it runs on transformers 4."""
-        return any(each.is_gone for each in self.outdated)
+        return bool(self.outdated)
 
     @property
     def is_quantized(self) -> bool:
@@ -202,7 +230,8 @@ class Script:
 
     @property
     def method(self) -> str:
-        return "lora" if self.adapter else "galore" if "galore" in self.optimizer else "full"
+        is_adapted = self.adapter or (self.is_quantized and "adapter" in self.guesses)
+        return "lora" if is_adapted else "galore" if "galore" in self.optimizer else "full"
 
     @property
     def batch_size(self) -> int:

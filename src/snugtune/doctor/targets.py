@@ -18,7 +18,7 @@ class Reach(NamedTuple):
 
 
 def reach(targets: tuple[str, ...] | str, anatomy: Anatomy) -> Reach:
-    if targets in ("all-linear", ("all-linear",)):
+    if "all-linear" in ([targets] if isinstance(targets, str) else targets):
         return Reach(None)
     if isinstance(targets, str):
         found = _matching(targets, anatomy.modules)

@@ -1,9 +1,12 @@
 """What the doctor knows of a script's values, and where each was written."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
+
+import yaml
 
 SCALARS = (str, int, float, bool, type(None))
 _NUMBER = re.compile(r"[-+]?(?:\d[\d_]{0,17}\.?\d{0,17}|\.\d{1,17})(?:[eE][-+]?\d{1,2})?")
@@ -42,9 +45,11 @@ class Options(dict[Any, Any]):
     def put(self, key: Any, value: Any, place: Place | None) -> None:
         self[key], self.places[key] = value, place
 
-    def merge(self, other: Mapping[Any, Any]) -> "Options":
-        self.update(other)
-        self.places.update(getattr(other, "places", {}))
+    def merge(self, other: Mapping[Any, Any], but: Container[Any] = (), prefix: str = "") -> "Options":
+        places = getattr(other, "places", {})
+        for key in [key for key in other if key not in but]:
+            name = f"{prefix}.{key}" if prefix else key
+            self.put(name, other[key], places.get(key) or self.places.get(name))
         return self
 
 
@@ -98,6 +103,10 @@ class Store(NamedTuple):
     name: Any
     value: Any
     place: Place
+
+
+def table(name: str) -> Any:
+    return yaml.safe_load((Path(__file__).parent / name).read_text(encoding="utf-8"))
 
 
 def scalar_of(text: str) -> Any:

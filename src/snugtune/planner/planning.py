@@ -151,9 +151,8 @@ def _bare_plan(setup: Setup, problem: Problem) -> Plan:
     )
 
 
-def _plan(chosen: Estimate, search: Search) -> Plan:
-    problem = search.problem
-    spread = _TIME_SPREAD[problem.hardware.device is not None]
+def plan_of(chosen: Estimate, problem: Problem, spread: float) -> Plan:
+    """Its figures alone. The time may be off by the factor `spread` either way."""
     setup, seconds = chosen.setup.model_copy(update=chosen.sampling), chosen.seconds
     figures = {
         "fits": chosen.fits,
@@ -168,6 +167,13 @@ def _plan(chosen: Estimate, search: Search) -> Plan:
         "reference_seconds": chosen.reference_seconds * seconds / chosen.seconds,
         "memory": chosen.parts,
         "modelled": chosen.modelled,
+    }
+    return _bare_plan(setup, problem).model_copy(update=figures)
+
+
+def _plan(chosen: Estimate, search: Search) -> Plan:
+    problem = search.problem
+    explained = {
         "reasons": (*notes.of_objective(chosen, problem), *explain.reasons(chosen, search)),
         "rejected": tuple(explain.rivals(chosen, search)),
         "findings": (
@@ -176,5 +182,7 @@ def _plan(chosen: Estimate, search: Search) -> Plan:
             *notes.instead_of_streaming(chosen, search),
         ),
     }
-    plan = _bare_plan(setup, problem).model_copy(update=figures)
+    plan = plan_of(chosen, problem, _TIME_SPREAD[problem.hardware.device is not None]).model_copy(
+        update=explained
+    )
     return at_present_pace(plan, problem.calibration or problem.rates) if problem.is_paced else plan

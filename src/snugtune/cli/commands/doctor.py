@@ -18,7 +18,9 @@ _FLAGS = [
     Flag("examples", int, "How many training examples there are."),
     Flag("processes", int, "How many processes the launcher starts."),
     *(flag for flag in (*DATA, *MACHINE, *OTHER_MACHINE) if flag.name in _SHARED),
-    Flag("emit", str, "Write the same job for snugtune to this new file.", "JOB.yaml"),
+    Flag(
+        "emit", str, "Write the job for snugtune to this new file, and list what it leaves out.", "JOB.yaml"
+    ),
 ]
 
 

@@ -1,22 +1,20 @@
 """From all that the user brought to one description of the run."""
 
+import re
 from pathlib import Path
 
 from snugtune.doctor.describing import engine, names
+from snugtune.doctor.describing.configs import describe_config
 from snugtune.doctor.describing.data import describe_data
-from snugtune.doctor.describing.model import describe_model, take_adapter_flags, take_loading
-from snugtune.doctor.describing.outdated import note_outdated, note_outdated_imports
-from snugtune.doctor.describing.recipe import (
-    apply_library_defaults,
-    describe_recipe,
-    find_trainer,
-    take_arguments,
-)
+from snugtune.doctor.describing.model import describe_model, is_load, load_behind
+from snugtune.doctor.describing.recipe import apply_library_defaults, describe_recipe, find_trainer
 from snugtune.doctor.python.library import Host
 from snugtune.doctor.python.program import follow
 from snugtune.doctor.reading.files import Material
 from snugtune.doctor.script import Script
 from snugtune.doctor.values import Options
+
+_ADAPTER_WORD = re.compile(r"(?i)\b(?:q?lora|peft|adapter)\b")
 
 
 def describe(
@@ -56,21 +54,17 @@ def describe(
 
 
 def is_recognized(script: Script) -> bool:
-    return bool(
-        script.trainer
-        or script.load
-        or script.adapter
-        or script.is_quantized
-        or script.place("engine", "processes")
-    )
+    has_model = script.load or script.adapter or script.is_quantized
+    return bool(script.trainer or has_model or script.place("engine", "processes"))
 
 
-def config_beside(script: Script, material: Material) -> Path | None:
-    """The DeepSpeed config that the script names, if it was not given and is there to be read."""
+def configs_beside(script: Script, material: Material) -> list[Path]:
+    """The DeepSpeed config and the list of data sets that the script names, if they were not given and are there."""
     name = script.options.get("deepspeed") or engine.launcher_settings(material).get("deepspeed_config_file")
-    if "zero_stage" not in script.unresolved or not isinstance(name, str) or not name.endswith(".json"):
-        return None
-    return beside(name, material)
+    wanted = [name] * ("zero_stage" in script.unresolved and isinstance(name, str) and name.endswith(".json"))
+    if script.tool == "LLaMA-Factory" and "data" in script.unresolved:
+        wanted.append(f"{script.options.get('dataset_dir') or 'data'}/dataset_info.json")
+    return [path for each in wanted if (path := beside(str(each), material)) and path.is_file()]
 
 
 def beside(name: str, material: Material) -> Path | None:
@@ -87,45 +81,36 @@ def beside(name: str, material: Material) -> Path | None:
 def _describe_on(material: Material, host: Host) -> Script:
     flags = Options().merge(material.settings).merge(material.launch.flags)
     script = Script(doings=follow(material.code, flags, material.launch.environment, host))
+    if any(is_load(call) and call.owner_name.startswith("Fast") for call in script.doings.calls):
+        script.tool = "Unsloth"
     find_trainer(script)
-    is_parsed = bool(script.calls("parse_dataclasses"))
-    if not script.trainer and not script.calls("from_pretrained"):
-        # The script itself was not given. Its arguments may be in a JSON file.
-        for entries in script.doings.dicts:
-            flags = Options().merge(entries).merge(flags) if "model_name_or_path" in entries else flags
-        if flags.keys() & (names.TRAINING.keys() | {"model_name_or_path", "deepspeed"}) - {
-            "seed",
-            "max_length",
-        }:
-            _take_flags(script, flags, material)
-    elif is_parsed:
+    if is_parsed := bool(script.calls("parse_dataclasses")):
         script.take_all(flags, names.FLAGS)
-    # A parser hands each dataclass its own fields, so a flag there may be the script's and not the library's.
-    own = script.options.keys() & {"max_seq_length"} if is_parsed and not script.has_trl_defaults else set()
-    note_outdated(script, script.options, "arguments")
-    script.outdated = [each for each in script.outdated if each.old not in own]
-    note_outdated_imports(script)
-    describe_model(script)
-    describe_recipe(script)
-    describe_data(script)
+    if script.trainer or not describe_config(script, material, host):
+        describe_model(script)
+        describe_recipe(script)
+        describe_data(script)
+        _ask_about_adapter(script, material)
+    # A flag may be the script's own, and not the library's.
+    is_own = (is_parsed or not script.doings.calls) and not script.has_trl_defaults
+    script.note_removed(Options().merge(script.options, but=["max_seq_length"] * is_own), "arguments")
+    for thing in (*script.doings.imports, *script.doings.calls):
+        if thing.owner_name in ("peft", "trl", "transformers") and thing.name not in script.outdated:
+            (used := Options()).put(thing.name, None, thing.place)
+            script.note_removed(used, thing.owner_name)
     engine.describe_engine(script, material, script.options)
     apply_library_defaults(script)
     return script
 
 
-def _take_flags(script: Script, flags: Options, material: Material) -> None:
-    launch = material.launch
-    script.has_trl_defaults = (
-        launch.program == "trl" or launch.script.endswith("sft.py") or "use_peft" in flags
-    )
-    script.trainer = "SFTTrainer" if script.has_trl_defaults else "Trainer"
-    script.options = Options().merge(flags)
-    script.places["trainer"] = launch.place or next(iter(flags.places.values()))
-    script.take_all(flags, names.FLAGS)
-    script.packing, script.frozen_embeddings = "block_size" in flags, flags.get("freeze_embeds") is True
-    script.weights = "fp32" if script.has_trl_defaults else None
-    take_loading(script, flags)
-    take_adapter_flags(script, flags)
-    take_arguments(script, flags)
-    if not script.has_trl_defaults:
-        script.options.pop("max_seq_length", None)
+def _ask_about_adapter(script: Script, material: Material) -> None:
+    """That no adapter is in sight proves that there is none only in a whole script."""
+    trainer, given = script.trainer_call, script.trainer_call.given(0, "model")
+    has_own_loop = script.place("trainer") and not script.trainer
+    if script.adapter or has_own_loop or script.stated.get("full_finetuning"):
+        return
+    is_excerpt = trainer.owner is None or material.is_post
+    is_hinted = script.is_quantized or any(_ADAPTER_WORD.search(each.text) for each in material.text)
+    if (is_excerpt and is_hinted) or not (isinstance(given, str) or load_behind(given)):
+        question = "No adapter is in sight. Is one added in code that was not given?"
+        script.guesses["adapter"] = question, "If so, give that part too."

@@ -1,23 +1,26 @@
 """How a script uses several cards: its launcher, and its DeepSpeed or FSDP settings."""
 
-from typing import Any
-
 from snugtune.doctor.reading.files import Material
 from snugtune.doctor.script import Script
 from snugtune.doctor.values import Options, Place, Thing
 
-_DEEPSPEED_KEYS = {"zero_optimization", "train_micro_batch_size_per_gpu", "train_batch_size"}
+_DEEPSPEED_KEYS = {"zero_optimization", "train_micro_batch_size_per_gpu"}
+_OFFLOADED = {"offload_optimizer": "offload_optimizer", "offload_param": "offload_parameters"}
+_HOST = ("cpu", "nvme")
 _PROCESS_KEYS = ("nproc_per_node", "num_gpus", "num_processes")
 
 
 def is_deepspeed_config(entries: Options) -> bool:
     has_sections = any(isinstance(entries.get(key), Options) for key in ("fp16", "bf16"))
-    return has_sections or bool(entries.keys() & (_DEEPSPEED_KEYS - {"train_batch_size"}))
+    return has_sections or bool(entries.keys() & _DEEPSPEED_KEYS)
 
 
 def launcher_settings(material: Material) -> Options:
     """accelerate's flags and its YAML have the same names."""
-    return Options().merge(material.accelerate).merge(material.launch.launcher_flags)
+    settings = Options().merge(material.accelerate).merge(section(material.accelerate, "fsdp_config"))
+    return settings.merge(section(material.accelerate, "deepspeed_config")).merge(
+        material.launch.launcher_flags
+    )
 
 
 def launched_processes(material: Material) -> tuple[int | None, Place | None]:
@@ -28,9 +31,8 @@ def launched_processes(material: Material) -> tuple[int | None, Place | None]:
     if isinstance(cards := settings.get("include"), str):
         return cards.count(",") + 1, settings.places["include"]
     is_single = material.launch.program == "torchrun" and "nproc_per_node" not in settings
-    return (
-        (1, material.launch.place) if is_single or settings.get("distributed_type") == "NO" else (None, None)
-    )
+    is_single |= settings.get("distributed_type") == "NO"
+    return (1, material.launch.place) if is_single else (None, None)
 
 
 def visible_cards(script: Script) -> int | None:
@@ -43,9 +45,8 @@ def visible_cards(script: Script) -> int | None:
 def describe_engine(script: Script, material: Material, options: Options) -> None:
     """`options` are the trainer's arguments."""
     launcher = launcher_settings(material)
-    if (precision := launcher.get("mixed_precision")) in ("fp16", "bf16") and not script.place(
-        "fp16", "bf16"
-    ):
+    precision = launcher.get("mixed_precision")
+    if precision in ("fp16", "bf16") and not script.place("fp16", "bf16"):
         script.take(precision, True, launcher.places["mixed_precision"])
     if "accumulation" not in script.places and type(launcher.get("gradient_accumulation_steps")) is int:
         script.take_all(launcher, {"gradient_accumulation_steps": "accumulation"})
@@ -54,43 +55,28 @@ def describe_engine(script: Script, material: Material, options: Options) -> Non
     configs = list(filter(is_deepspeed_config, script.doings.dicts))
     given = options.get("deepspeed")
     is_launched = kind == "DEEPSPEED" or launcher.get("use_deepspeed") is True
+    fsdp, words = section(options, "fsdp_config"), options.get("fsdp")
+    launched_at = launcher.places.get("distributed_type") or material.launch.place
     if configs or is_launched or isinstance(given, str):
-        place = options.places.get("deepspeed") or launcher.places.get("distributed_type")
-        script.take("engine", "deepspeed", place or material.launch.place)
+        script.take("engine", "deepspeed", options.places.get("deepspeed") or launched_at)
         if configs:
             _take_deepspeed(script, given if isinstance(given, Options) else configs[-1])
         elif "zero_stage" in launcher:
             script.take_all(launcher, {"zero_stage": "zero_stage"})
-            for key, name in (
-                ("offload_optimizer_device", "optimizer"),
-                ("offload_param_device", "parameters"),
-            ):
-                script.take(f"offload_{name}", _is_offloaded(launcher.get(key)), launcher.places.get(key))
+            for key, name in ((f"{key}_device", name) for key, name in _OFFLOADED.items()):
+                script.take(name, launcher.get(key) in _HOST, launcher.places.get(key))
         else:
             script.zero_stage = 2
             script.unresolved["zero_stage"] = "the DeepSpeed config", script.places["engine"]
-    elif kind == "FSDP" or launcher.get("use_fsdp") is True or _asks_for_fsdp(options.get("fsdp")):
-        script.take(
-            "engine",
-            "fsdp",
-            options.places.get("fsdp") or launcher.places.get("distributed_type") or material.launch.place,
-        )
-        config, words = options.get("fsdp_config"), options.get("fsdp")
-        offloads = (
-            launcher.get("fsdp_offload_params") is True
-            or (isinstance(config, Options) and config.get("cpu_offload") is True)
-            or (isinstance(words, str | list) and "offload" in words)
-        )
+    elif kind == "FSDP" or launcher.get("use_fsdp") is True or fsdp or (words and type(words) is not Thing):
+        script.take("engine", "fsdp", options.places.get("fsdp") or launched_at)
+        switches = {
+            str(key).removeprefix("fsdp_") for key, value in (launcher | fsdp).items() if value is True
+        }
+        offloads = isinstance(words, str | list) and "offload" in words
+        offloads |= bool(switches & {"offload_params", "cpu_offload"})
         script.offload_parameters = script.offload_optimizer = offloads
-        script.checkpointing |= launcher.get("fsdp_activation_checkpointing") is True
-
-
-def _asks_for_fsdp(value: Any) -> bool:
-    return not isinstance(value, Thing) and bool(value)
-
-
-def _is_offloaded(device: Any) -> bool:
-    return device in ("cpu", "nvme")
+        script.checkpointing |= "activation_checkpointing" in switches
 
 
 def section(config: Options, *path: str) -> Options:
@@ -101,10 +87,7 @@ def section(config: Options, *path: str) -> Options:
 
 def stated(config: Options) -> Options:
     """Without what the trainer fills in."""
-    known = Options().merge(config)
-    for key in [key for key, value in config.items() if isinstance(value, str) and value == "auto"]:
-        del known[key]
-    return known
+    return Options().merge(config, but=[key for key, value in config.items() if value == "auto"])
 
 
 def _take_deepspeed(script: Script, config: Options) -> None:
@@ -113,8 +96,8 @@ def _take_deepspeed(script: Script, config: Options) -> None:
     script.take_all(stated(zero), {"stage": "zero_stage", "reduce_bucket_size": "bucket_size"})
     script.take_all(zero, {"cpu_offload": "offload_optimizer"})
     script.take_all(zero, dict.fromkeys(("cpu_offload_param", "cpu_offload_params"), "offload_parameters"))
-    for key, name in (("offload_optimizer", "offload_optimizer"), ("offload_param", "offload_parameters")):
-        if _is_offloaded(section(zero, key).get("device")):
+    for key, name in _OFFLOADED.items():
+        if section(zero, key).get("device") in _HOST:
             script.take(name, True, zero.places.get(key))
     # DeepSpeed ignores it below stage 3.
     script.offload_parameters &= script.zero_stage == 3

@@ -1,15 +1,15 @@
 """The model that a script trains: how it is loaded, quantized, adapted and frozen."""
 
 import re
+from itertools import takewhile
 from typing import Any
 
 from snugtune.doctor.describing import names
-from snugtune.doctor.describing.outdated import note_outdated
 from snugtune.doctor.script import Script
 from snugtune.doctor.values import Options, Place, Thing
 
 _MODEL_CLASS = re.compile(r"AutoModel|AutoPeftModel|For[A-Z]|LMHead|^Fast\w*Model$")
-_ADAPTER_CLASS = re.compile(
+_ADAPTER = re.compile(
     r"(?:Lora|AdaLora|LoHa|LoKr|IA3|Vera|OFT|BOFT|PromptTuning|PrefixTuning|PromptEncoder|AdaptionPrompt)Config"
 )
 _EMBEDDINGS = {"shared", "embed_tokens", "wte", "embed_in", "get_input_embeddings", "lm_head"}
@@ -33,28 +33,28 @@ def describe_model(script: Script) -> None:
         script.weights = "fp32"
         script.take("model", given, trainer.place_of("model"))
         settings = script.options.get("model_init_kwargs")
-        loading = (
-            Options().merge({"device_map": "auto"}).merge(settings if isinstance(settings, Options) else {})
-        )
+        loading = Options().merge(settings if isinstance(settings, Options) else {})
+        loading.setdefault("device_map", "auto")
         if "quantization_config" in trainer.options:
             loading.put("quantization_config", trainer.options["quantization_config"], trainer.place)
         take_loading(script, loading)
     elif load := load_behind(given) or next(filter(is_load, script.doings.calls), None):
         script.load, script.model_class = load, load.owner_name
         script.take("model", load.given(0, "pretrained_model_name_or_path", "model_name"), load.place)
-        if load.owner_name.startswith("Fast"):
-            script.take("other_kernels", "Unsloth", load.place)
-            script.four_bit, script.weights = True, "auto"
-        else:
-            note_outdated(script, load.options, "loading")
+        if script.tool == "Unsloth":
+            is_wider = any(map(load.options.get, ("load_in_8bit", "load_in_16bit", "full_finetuning")))
+            script.other_kernels, script.four_bit, script.weights = "Unsloth", not is_wider, "auto"
+        script.note_removed(load.options, "loading")
         take_loading(script, load.options)
     elif quantizing := script.calls("BitsAndBytesConfig"):
-        script.take_all(quantizing[-1].options, names.QUANTIZING)
+        script.take_all(quantizing[-1].options, names.LOADING)
     for call in script.calls("from_pretrained"):
         if "Tokenizer" in call.owner_name and script.tokenizer is None:
             script.take("tokenizer", call.given(0, "pretrained_model_name_or_path"), call.place)
     script.unresolved.pop("tokenizer", None)
-    for call in script.doings.calls:
+    for call in takewhile(
+        lambda each: each.name != "train" or each.owner is not trainer, script.doings.calls
+    ):
         if _concerns_model(script, call.owner) or _concerns_model(script, call.given(0, "model")):
             _take_change(script, call)
     for store in script.doings.stores:
@@ -64,19 +64,20 @@ def describe_model(script: Script) -> None:
 
 
 def take_loading(script: Script, options: Options) -> None:
-    script.take_all(options, names.LOADING | names.QUANTIZING)
+    script.take_all(options, names.LOADING)
+    script.stated.merge(options)
     quantizing = options.get("quantization_config")
     if isinstance(quantizing, Thing) and quantizing.name != "BitsAndBytesConfig":
         script.unresolved["four_bit"] = "quantization_config", options.places.get("quantization_config")
     elif isinstance(quantizing, Thing | Options):
-        script.take_all(quantizing.options if isinstance(quantizing, Thing) else quantizing, names.QUANTIZING)
+        script.take_all(quantizing.options if isinstance(quantizing, Thing) else quantizing, names.LOADING)
     if options.get("use_flash_attention_2") is True:
         script.take("attention", "flash_attention_2", options.places.get("use_flash_attention_2"))
     config = options.get("config")
     for holder in (options, config.options if isinstance(config, Thing) else Options()):
         for key in ("rope_scaling", "rope_parameters"):
             if isinstance(scaling := holder.get(key), Options):
-                script.take("rope_scaling", scaling.get("factor"), holder.places.get(key))
+                script.take("rope_scaling", scaling.get("factor"), holder.places.get(key), key)
     script.take("device_map", _placement(options.get("device_map")), options.places.get("device_map"))
 
 
@@ -98,13 +99,8 @@ def _concerns_model(script: Script, value: Any) -> bool:
 
 
 def _take_change(script: Script, call: Thing) -> None:
-    is_before_training = script.trainer_call.place is None or _is_earlier(
-        call.place, script.trainer_call.place
-    )
-    if call.name in ("gradient_checkpointing_enable", "activation_checkpointing_enable"):
-        script.take("checkpointing", True, call.place)
-    elif call.name in ("gradient_checkpointing_disable", "activation_checkpointing_disable"):
-        script.take("checkpointing", False, call.place)
+    if call.name.endswith(("_checkpointing_enable", "_checkpointing_disable")):
+        script.take("checkpointing", call.name.endswith("enable"), call.place)
     elif call.name in _PREPARATIONS:
         script.is_upcast = True
         script.places["is_upcast"] = call.place
@@ -113,14 +109,10 @@ def _take_change(script: Script, call: Thing) -> None:
             script.take("checkpointing", wanted is not False, call.place)
     elif call.name == "requires_grad_" and call.given(0, "requires_grad") is False and call.owner:
         _take_freezing(script, call.owner, call.place)
-    elif is_before_training and call.owner is not None and _is_whole_model(call.owner):
+    elif call.owner is not None and _is_whole_model(call.owner):
         dtype = call.given(0, "dtype") if call.name == "to" else _CASTS.get(call.name)
         if (isinstance(dtype, str) and "float" in dtype) or call.name in _CASTS:
             script.take("weights", dtype, call.place)
-
-
-def _is_earlier(place: Place | None, other: Place) -> bool:
-    return place is not None and (place.cell or 0, place.line) <= (other.cell or 0, other.line)
 
 
 def _is_whole_model(thing: Thing) -> bool:
@@ -138,18 +130,10 @@ def _take_freezing(script: Script, part: Thing, place: Place | None) -> None:
 
 def _describe_adapter(script: Script) -> None:
     config = script.trainer_call.options.get("peft_config")
-    for call in (
-        script.calls("get_peft_model", "add_adapter", "inject_adapter_in_model") if not config else ()
-    ):
-        given = [
-            each for each in (*(call.arguments or ()), *call.options.values()) if isinstance(each, Thing)
-        ]
-        config = next(filter(is_adapter_config, given), call)
-        script.narrow_adapters = (
-            call.name != "get_peft_model" or call.options.get("autocast_adapter_dtype") is False
-        )
-        if call.owner_name.startswith("Fast"):
-            script.checkpointing, script.rank, script.alpha, script.targets = True, 16, 16.0, "all-linear"
+    for call in () if config else script.calls("get_peft_model", "add_adapter", "inject_adapter_in_model"):
+        config = next(filter(is_adapter_config, (*(call.arguments or ()), *call.options.values())), call)
+        is_cast = call.name == "get_peft_model" and call.options.get("autocast_adapter_dtype") is not False
+        script.narrow_adapters = not is_cast
     for call in script.calls("from_pretrained") if not config else ():
         if "Peft" in call.owner_name and call.options.get("is_trainable") is True:
             config = call
@@ -163,22 +147,23 @@ def _describe_adapter(script: Script) -> None:
         return
     script.take("adapter", config.name if is_adapter_config(config) else "LoraConfig", config.place)
     script.take_all(config.options, names.ADAPTING)
-    if not is_adapter_config(config) and "r" not in config.options:
+    script.stated.merge(config.options)
+    if not is_adapter_config(config) and "r" not in config.options and script.tool != "Unsloth":
         script.unresolved["rank"] = "the adapter's config", config.place or script.trainer_call.place
 
 
-def is_adapter_config(thing: Thing) -> bool:
-    return thing.arguments is not None and bool(_ADAPTER_CLASS.fullmatch(thing.name))
+def is_adapter_config(thing: Any) -> bool:
+    return isinstance(thing, Thing) and thing.arguments is not None and bool(_ADAPTER.fullmatch(thing.name))
 
 
 def take_adapter_flags(script: Script, flags: Options) -> None:
-    switches = (key for key in ("use_peft", "use_lora", "use_peft_lora", "lora") if flags.get(key) is True)
-    if switch := next(switches, "finetuning_type" if flags.get("finetuning_type") == "lora" else None):
-        # The defaults of TRL's `ModelConfig`.
-        script.rank, script.alpha, script.lora_dropout = 16, 32.0, 0.05
+    for switch in [
+        key for key in ("use_peft", "use_lora", "use_peft_lora", "lora") if flags.get(key) is True
+    ]:
         script.take("adapter", "LoraConfig", flags.places.get(switch))
-        script.take_all(flags, names.ADAPTING | {"lora_r": "rank", "lora_rank": "rank"})
-        targets = flags.get("lora_target_modules")
-        if isinstance(targets, str) and targets != "all-linear":
-            targets = targets.split(",")
-        script.take("targets", targets, flags.places.get("lora_target_modules"), "lora_target_modules")
+        script.default(**names.TOOLS["TRL"]["adapter_defaults"])
+    script.take_all(flags, names.ADAPTING | {"lora_r": "rank", "lora_target_modules": "targets"})
+    # Only Axolotl passes a string on to PEFT, which takes it for a regular expression.
+    if isinstance(script.targets, str) and script.tool != "Axolotl":
+        words = [each.strip() for each in script.targets.split(",")]
+        script.targets = "all-linear" if words in (["all"], ["all-linear"]) else tuple(words)

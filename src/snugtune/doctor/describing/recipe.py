@@ -1,22 +1,19 @@
 """The trainer and its arguments, or a loop of the script's own."""
 
+import re
+
 from snugtune.doctor.describing import names
-from snugtune.doctor.describing.outdated import note_outdated
 from snugtune.doctor.python.statements import Class
 from snugtune.doctor.script import Script
 from snugtune.doctor.values import Options, Thing
 
-_TRL_CONFIGS = {f"{method}Config" for method in ("SFT", "DPO", "GRPO", "KTO", "ORPO", "RLOO", "Reward")}
-_OPTIMIZERS = {
-    **dict.fromkeys(("AdamW", "Adam", "AdamW32bit", "PagedAdamW", "PagedAdamW32bit"), "adamw_torch"),
-    **dict.fromkeys(("AdamW8bit", "Adam8bit", "PagedAdamW8bit", "PagedAdam8bit"), "adamw_8bit"),
-    **{
-        "FusedAdam": "adamw_torch_fused",
-        "Adafactor": "adafactor",
-        "SGD": "sgd",
-        "GaLoreAdamW": "galore_adamw",
-    },
-}
+OBJECTIVE = re.compile(r"(?i)(?<![a-z])(?:sft|dpo|kto|grpo|orpo|simpo|cpo|ppo|rloo|gkd|reward)(?![a-z])")
+# These went before TRL began to checkpoint and use bf16 unasked.
+_EARLY_TRL = {"max_seq_length", "dataset_text_field", "packing", "tokenizer", "evaluation_strategy"}
+_OPTIMIZERS = {"FusedAdam": "adamw_torch_fused", "Adafactor": "adafactor", "GaLoreAdamW": "galore_adamw"}
+_OPTIMIZERS |= dict.fromkeys(("AdamW", "Adam", "AdamW32bit", "PagedAdamW", "PagedAdamW32bit"), "adamw_torch")
+_OPTIMIZERS |= dict.fromkeys(("AdamW8bit", "Adam8bit", "PagedAdamW8bit", "PagedAdam8bit"), "adamw_8bit")
+_OPTIMIZERS["SGD"] = "sgd"
 
 
 def find_trainer(script: Script) -> None:
@@ -25,7 +22,7 @@ def find_trainer(script: Script) -> None:
     trained = [call.owner for call in script.calls("train") if call.owner in trainers]
     script.trainer_call = (trained or trainers or [Thing()])[-1 if trained else 0] or Thing()
     script.trainer = script.trainer_call.name
-    note_outdated(script, script.trainer_call.options, "trainer")
+    script.note_removed(script.trainer_call.options, "trainer")
 
     arguments = script.trainer_call.given(1, "args")
     if not (isinstance(arguments, Thing) and _is_arguments(arguments)):
@@ -33,24 +30,25 @@ def find_trainer(script: Script) -> None:
         arguments = None if is_left_out else next(filter(_is_arguments, reversed(calls)), None)
     if arguments is not None:
         script.options, script.places["trainer"] = arguments.options, arguments.place
-        script.trainer = script.trainer or arguments.name.removesuffix("TrainingArguments").removesuffix(
-            "Config"
-        )
-        script.trainer += "" if script.trainer.endswith("Trainer") else "Trainer"
-        script.has_trl_defaults = arguments.name in _TRL_CONFIGS
+        script.trainer = script.trainer or re.sub("TrainingArguments|Config", "Trainer", arguments.name)
+        script.has_trl_defaults = arguments.name.endswith("Config") or arguments.name.startswith("Unsloth")
     else:
         script.places["trainer"] = script.trainer_call.place
-        script.has_trl_defaults = script.trainer == "SFTTrainer"
+    if named := OBJECTIVE.search(script.trainer.removesuffix("Trainer")) or re.match(
+        "Online|XPO", script.trainer
+    ):
+        script.objective = named[0].lower()
+        script.has_trl_defaults |= arguments is None
 
 
 def _is_arguments(call: Thing) -> bool:
-    return call.arguments is not None and (
-        call.name.endswith("TrainingArguments") or call.name in _TRL_CONFIGS
-    )
+    is_of_trl = call.name.endswith("Config") and OBJECTIVE.fullmatch(call.name.removesuffix("Config"))
+    return call.arguments is not None and bool(is_of_trl or call.name.endswith("TrainingArguments"))
 
 
 def take_arguments(script: Script, options: Options) -> None:
     script.take_all(options, names.TRAINING)
+    script.stated.merge(options)
     if options.get("warmup_steps") == 0:
         script.take_all(options, {"warmup_ratio": "warmup"})
     for name in ("gradient_checkpointing", "activation_checkpointing"):
@@ -58,7 +56,7 @@ def take_arguments(script: Script, options: Options) -> None:
         if not script.checkpointing or options.get(name) is True:
             script.take_all(options, {name: "checkpointing"})
     if options.get("adafactor") is True:
-        script.take("optimizer", "adafactor", options.places.get("adafactor"))
+        script.take("optimizer", "adafactor", options.places.get("adafactor"), "adafactor")
     if options.get("use_liger_kernel") is True:
         script.take("other_kernels", "Liger", options.places.get("use_liger_kernel"))
     for name in ("eval_strategy", "evaluation_strategy", "do_eval", "do_predict"):
@@ -70,8 +68,8 @@ def take_arguments(script: Script, options: Options) -> None:
 
 def describe_recipe(script: Script) -> None:
     trainer = script.trainer_call
-    take_arguments(script, script.options)
-    script.take_all(trainer.options, {"max_seq_length": "max_length", "packing": "packing"})
+    # Early versions of TRL gave some of the arguments to the trainer itself.
+    take_arguments(script, Options().merge(script.options).merge(trainer.options))
     for call in script.calls("evaluate", "predict"):
         if call.owner is trainer:
             script.take("evaluates", True, call.place)
@@ -85,19 +83,20 @@ def describe_recipe(script: Script) -> None:
 
 def apply_library_defaults(script: Script) -> None:
     """Those that depend on the trainer or on the libraries' age."""
-    stated = script.places.keys() | script.unresolved.keys()
-    is_early_trl = any(each.old in names.EARLY_TRL for each in script.outdated)
-    if script.is_older and "optimizer" not in stated:
-        script.optimizer = "adamw_torch"
-    if script.has_trl_defaults:
-        script.lr = script.lr if "lr" in stated else 2e-5
-        if not is_early_trl:
-            script.bf16 = script.bf16 if "bf16" in stated else not script.fp16
-            script.checkpointing |= "checkpointing" not in stated
+    tool = names.TOOLS.get(script.tool, {})
+    if script.is_older:
+        script.default(optimizer="adamw_torch")
+    if script.trainer == "SFTTrainer" and script.options.get("max_length", True) is not None:
+        script.default(max_length=1024)
+    if script.has_trl_defaults or script.objective != "sft":
+        script.default(**names.OBJECTIVES.get(script.objective, {}))
+    if script.has_trl_defaults and script.tool != "Unsloth" and not _EARLY_TRL & script.outdated.keys():
+        script.default(bf16=not script.fp16, checkpointing=True)
+    script.default(
+        **tool.get("defaults", {}) | (tool.get("trl_defaults", {}) if script.has_trl_defaults else {})
+    )
     if script.trainer != "SFTTrainer":
         return
-    if script.max_length is None and script.options.get("max_length", True) is not None:
-        script.max_length = 1024
     if script.is_quantized and script.is_older:
         script.is_upcast |= script.trainer_call.options.get("peft_config") is not None
     script.narrow_adapters |= script.is_quantized and script.bf16
@@ -135,9 +134,8 @@ def _take_loop(script: Script) -> None:
                 script.take(precision, True, call.place_of("mixed_precision"))
         elif call.name == "autocast" and call.options.get("enabled") is not False:
             default = "bfloat16" if call.given(0, "device_type") == "cpu" else "float16"
-            script.take(
-                "bf16" if (call.given(1, "dtype") or default) == "bfloat16" else "fp16", True, call.place
-            )
+            is_bf16 = (call.given(1, "dtype") or default) == "bfloat16"
+            script.take("bf16" if is_bf16 else "fp16", True, call.place)
         elif call.name == "clip_grad_norm_":
             script.take("max_grad_norm", call.given(1, "max_norm"), call.place)
         elif call.name in ("get_linear_schedule_with_warmup", "get_cosine_schedule_with_warmup"):

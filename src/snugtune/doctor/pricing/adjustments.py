@@ -1,11 +1,12 @@
 """What a script does that the stock path does not reproduce, added to its estimate by arithmetic."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 from snugtune.doctor.script import Script
-from snugtune.models.targets import matches, quantizable_layers
+from snugtune.models.targets import adapted_parameters, matches, quantizable_layers
 from snugtune.planner.cost.estimate import Estimate
 from snugtune.planner.cost.timing import elapsed
 from snugtune.planner.problem import Problem
@@ -24,6 +25,11 @@ def adjusted(estimate: Estimate, script: Script, setup: Setup, model: Any, probl
     # These two engines' own model already covers the trained weights' dtype and state.
     if not setup.shards_state:
         _size_trained_weights(parts, estimate, script, setup, model)
+    if problem.job.expert_rank:
+        # PEFT adds the adapter to a copy of each stack, keeps that for backward, and takes its whole gradient.
+        stacks = adapted_parameters(model, problem.job.targets or ()).values()
+        sizes = [(each.experts or 0) * math.prod(each.shape) * DTYPE_BYTES[setup.storage] for each in stacks]
+        parts["activations"] += sum(sizes) // (setup.checkpointed_layers or 1) + max(sizes)
     if hardware.kind == "cpu" and not setup.fused_optimizer and not script.adapter:
         # On a CPU, torch's plain AdamW makes two copies of each weight in turn.
         largest = max(each.numel() for each in model.parameters()) * DTYPE_BYTES[setup.storage]

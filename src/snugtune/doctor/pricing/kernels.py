@@ -38,7 +38,7 @@ def choose_kernel(case: Case, model: Any, dtype: str, is_uniform: bool) -> Choic
         why = f"no fused kernel takes bf16 on the {case.card}"
         return Choice("math", why, "Use fp16 in place of bf16.", blames_dtype=True)
     if is_grouped and is_unmasked and not script.is_older:
-        why = "the model has grouped queries, which without flash attention no fused kernel takes on an unpadded batch"
+        why = "only flash attention can fuse this model's grouped queries when a batch has no padding"
         if capability >= 8:
             return Choice("math", why, "Use bf16=True.", blames_dtype=True)
         fix = "Pad each batch (pad_to_multiple_of=64), since a mask makes transformers repeat the keys."

@@ -22,12 +22,20 @@ _DEFAULT_ANSWER_TOKENS, _LONG = 20, 2048
 def _severity(replay: Replay, severity: Severity) -> Severity:
     """Whatever rests on a guess is only a note."""
     script, estimate = replay.script, replay.exact
-    guessed = script.unresolved.keys() - {"model", "lr", "epochs", "max_steps", "seed", "warmup", "examples"}
-    if guessed or script.freezes_others or script.other_kernels or not replay.is_reproduced:
-        return "note"
+    guessed = script.unresolved.keys() - {
+        "model",
+        "lr",
+        "epochs",
+        "max_steps",
+        "seed",
+        "warmup",
+        "examples",
+        "data",
+    }
+    is_exact = replay.is_reproduced and not (guessed or script.guesses or script.freezes_others)
     lasting = sum(estimate.parts.get(name, 0) for name in _LASTING)
     is_sure = replay.is_length_known or lasting > replay.memory_bytes
-    return replay.case.on_this_machine(severity) if is_sure else "note"
+    return severity if is_exact and is_sure and replay.case.is_size_known else "note"
 
 
 def out_of_memory(replay: Replay) -> Findings:
@@ -48,17 +56,15 @@ def out_of_memory(replay: Replay) -> Findings:
         f"{format_size(estimate.peak_bytes)}{each} (predicted), and the {hardware.name} has "
         f"{format_size(budget)}. Most of it is {parts}."
     )
-    culprit = (
-        "micro_batch" if script.micro_batch > 1 else "model" if largest[0][0] in _LASTING else "max_length"
-    )
-    place = script.place(culprit, "trainer", "model")
+    culprit = "model" if largest[0][0] in _LASTING else "max_length"
+    place = script.place("micro_batch" if script.micro_batch > 1 else culprit, "trainer", "model")
     fix = _cure(training)
     spills = hardware.kind == "cuda" and hardware.os in ("windows", "wsl")
     if spills:
         effect = (
             f" On {'WSL' if hardware.os == 'wsl' else 'Windows'} the driver moves the other "
-            f"{format_size(estimate.peak_bytes - budget)} to system RAM with no error: steps get "
-            "slower than the estimate, often several times, and the card draws less power."
+            f"{format_size(estimate.peak_bytes - budget)} to system RAM without an error, which often makes "
+            "steps several times slower than the estimate."
         )
         guard = " torch.cuda.set_per_process_memory_fraction(0.9) turns a spill into an error."
         yield finding("vram-spill", _severity(replay, "warning"), place, message + effect, fix + guard)
@@ -66,7 +72,7 @@ def out_of_memory(replay: Replay) -> Findings:
         # The trainer looks for a smaller batch by itself.
         finds_one = script.finds_batch and training.changed(micro_batch=1).rough.fits
         yield finding(
-            "out-of-memory", "note" if finds_one else _severity(replay, "error"), place, message, fix
+            "out-of-memory", _severity(replay, "note" if finds_one else "error"), place, message, fix
         )
 
 
@@ -85,11 +91,8 @@ def _cure(replay: Replay) -> str:
         steps.append(words)
         if replay.rough.peak_bytes <= replay.memory_bytes:
             return f"Use {', and '.join(steps)}: it then needs {format_size(replay.rough.peak_bytes)} (predicted)."
-    tried = (
-        f"With {', and '.join(steps)}, it still needs {format_size(replay.rough.peak_bytes)}. "
-        if steps
-        else ""
-    )
+    need = format_size(replay.rough.peak_bytes)
+    tried = f"Even with {', and '.join(steps)}, it needs {need}. " * bool(steps)
     if replay.script.is_quantized and replay.case.anatomy and (share := replay.case.anatomy.expert_share):
         return f"{tried}bitsandbytes leaves the experts, {share:.0%} of the weights, in 16 bits. See snugtune's plan."
     return f"{tried}Shorten the examples, or see snugtune's plan."
@@ -113,17 +116,13 @@ def _remedies(replay: Replay) -> Iterator[tuple[str, dict[str, Any]]]:
     if replay.setup.optimizer == "adamw" and not replay.setup.shards_state:
         yield 'optim="adamw_8bit"', {"optimizer": "adamw_8bit"}
     if not script.adapter:
-        yield (
-            'a LoRA adapter (r=16, target_modules="all-linear")',
-            {"adapter": "LoraConfig", "rank": 16, "targets": "all-linear"},
-        )
+        lora = {"adapter": "LoraConfig", "rank": 16, "targets": "all-linear"}
+        yield "a LoRA adapter of rank 16 on all linear layers", lora
     if can_halve and not script.is_quantized:
         yield f"dtype=torch.{DTYPE_NAMES[half]}", {"weights": half, "is_upcast": False}
     if not script.four_bit and script.zero_stage < 3:
-        yield (
-            "load_in_4bit=True",
-            {"four_bit": True, "int8": False, "double_quant": True, "compute_dtype": half},
-        )
+        nf4 = {"four_bit": True, "int8": False, "double_quant": True, "compute_dtype": half}
+        yield "load_in_4bit=True", nf4
 
 
 def host_ram(replay: Replay) -> Findings:
@@ -131,66 +130,53 @@ def host_ram(replay: Replay) -> Findings:
     is_offloaded = script.offload_optimizer or script.offload_parameters
     if replay.base.is_cpu or (need <= hardware.ram_bytes if hardware.ram_bytes else not is_offloaded):
         return
-    message = f"The run needs {need / 1e9:.0f} GB of host RAM over all its processes (predicted)"
-    message += (
-        f", and there is {hardware.ram_bytes / 1e9:.0f} GB. The system will kill it."
-        if hardware.ram_bytes
-        else "."
-    )
+    message = f"The run needs {need / 1e9:.0f} GB of host RAM over all its processes (predicted)."
     fix = "Pass device_map, so that the weights go straight to the card, or load them in 16 bits."
     if is_offloaded:
         message += " Offloading keeps fp32 weights, gradients and AdamW's two moments there."
         fix = "Train a LoRA adapter, offload to NVMe under ZeRO-3, or see snugtune's plan."
-    severity = replay.case.on_this_machine("error") if hardware.ram_bytes else "note"
     place = script.place("offload_optimizer", "offload_parameters", "engine", "model")
-    yield finding(
-        "host-ram", severity, place, message, fix if hardware.ram_bytes else "Pass --ram to check it."
-    )
+    if hardware.ram_bytes:
+        message += f" There is only {hardware.ram_bytes / 1e9:.0f} GB, so the system will kill it."
+        severity = replay.case.on_this_machine("note" if script.guesses else "error")
+        yield finding("host-ram", severity, place, message, fix)
+    else:
+        yield finding("host-ram", "note", place, message, "Pass --ram to check it.")
 
 
 def _peaks_in_evaluation(replay: Replay) -> bool:
-    figures = replay.exact.figures
-    return figures.get("peak:evaluation", 0) > max(
-        size for name, size in figures.items() if name.startswith("peak:") and name != "peak:evaluation"
-    )
+    peaks = {name: size for name, size in replay.exact.figures.items() if name.startswith("peak:")}
+    return peaks.pop("peak:evaluation", 0) > max(peaks.values())
 
 
 def evaluation_memory(replay: Replay) -> Findings:
-    script, estimate = replay.script, replay.exact
+    script, estimate, figures = replay.script, replay.exact, replay.exact.figures
     if not script.evaluates:
         return
     cards = script.devices if script.is_split else 1
     # The trace evaluates with no optimizer state, which a trainer keeps.
-    kept = sum(estimate.parts.get(name, 0) for name in (*_LASTING, "engine")) + estimate.modelled.get(
-        "CUDA context", 0
-    )
-    passing = estimate.figures["peak:evaluation"] - sum(
-        estimate.figures.get(f"part:{name}", 0) for name in _LASTING[:2]
-    )
-    need, room, cause = kept + passing, 1.0, ""
+    need = sum(estimate.parts.get(name, 0) for name in (*_LASTING, "engine")) + figures["peak:evaluation"]
+    need += estimate.modelled.get("CUDA context", 0) - sum(figures.get(f"part:{n}", 0) for n in _LASTING[:2])
+    room, cause = 1.0, ""
     if script.generates:
-        source, answer = (
-            int(replay.workload.longest[0, 1]),
-            script.generation_length or _DEFAULT_ANSWER_TOKENS,
-        )
+        total, source, _ = map(int, replay.workload.longest[0])
+        answer = script.generation_length or _DEFAULT_ANSWER_TOKENS
         # Half of an encoder-decoder's layers keep keys and values, for the answer and for the source.
-        tokens = (
-            (source + answer) / 2 if replay.case.is_seq2seq else int(replay.workload.longest[0, 0]) + answer
-        )
-        per_token = estimate.figures["cache numbers"] * DTYPE_BYTES[replay.setup.storage]
+        tokens = (source + answer) / 2 if replay.case.is_seq2seq else total + answer
+        per_token = figures["cache numbers"] * DTYPE_BYTES[replay.setup.storage]
         cache = script.eval_batch * script.beams * tokens * per_token / cards
         need, room = need + cache, _GENERATION_ROOM
         cause = f", of which {format_size(cache)} are the keys and values of {script.eval_batch * script.beams} beams"
     if need > room * replay.memory_bytes and (script.generates or script.eval_batch > script.micro_batch):
         message = (
             f"Evaluating {script.eval_batch} examples at a time needs {format_size(need)} of "
-            f"{format_size(replay.memory_bytes)} (predicted){cause}. If that runs out, it is only after the training."
+            f"{format_size(replay.memory_bytes)} (predicted){cause}. It may run out only after training has finished."
         )
-        fix = (
-            "Use "
-            f"per_device_eval_batch_size={max(1, min(script.eval_batch // 2, script.micro_batch // script.beams))}."
+        size = max(1, min(script.eval_batch // 2, script.micro_batch // script.beams))
+        place, fix = (
+            script.place("eval_batch", "beams", "evaluates"),
+            f"Use per_device_eval_batch_size={size}.",
         )
-        place = script.place("eval_batch", "beams", "evaluates")
         yield finding("eval-memory", _severity(replay, "warning"), place, message, fix, 0.8)
 
 
@@ -199,24 +185,22 @@ def quadratic_attention(replay: Replay) -> Findings:
     length = int(replay.workload.longest[0, 1] or replay.workload.longest[0, 0])
     scores = 4 * script.micro_batch * getattr(config, "num_attention_heads", 1) * length**2
     held = scores * (1 if script.checkpointing else replay.base.source.layer_count)
-    evidence = (
-        f"At {length:,} tokens they take {format_size(scores)} for each layer, "
-        "and twice the length takes four times that."
-    )
     if choice.why_quadratic:
-        message = f"Attention keeps all its scores, since {choice.why_quadratic}. {evidence}"
-        is_large = held > 0.1 * replay.memory_bytes and replay.is_length_known
-        severity = replay.case.on_this_machine("warning") if is_large else "note"
-        place = script.place("attention", *["bf16", "weights"] * choice.blames_dtype, "max_length", "model")
-        yield finding(
-            "quadratic-attention", severity, place, message, choice.fix, min(1, held / replay.memory_bytes)
+        message = (
+            f"Attention keeps all its scores in memory, since {choice.why_quadratic}. At {length:,} tokens they "
+            f"take {format_size(scores)} for each layer, and twice the length takes four times that."
         )
+        share = min(1, held / replay.memory_bytes)
+        severity = replay.case.on_this_machine(
+            "warning" if share > 0.1 and replay.is_length_known else "note"
+        )
+        place = script.place("attention", *["bf16", "weights"] * choice.blames_dtype, "max_length", "model")
+        yield finding("quadratic-attention", severity, place, message, choice.fix, share)
     elif script.is_older and script.attention is None and choice.kernel != "eager" and length >= _LONG:
         message = (
-            "The script's options are old, and before transformers 4.36 attention kept all its scores. "
-            f"{evidence} The estimate is for a later release, which does not."
+            f"Before transformers 4.36, attention takes {format_size(scores)} a layer more than is estimated."
         )
-        fix = 'Pass attn_implementation="sdpa", which needs no flash attention and runs on any card.'
+        fix = 'Upgrade transformers, and pass attn_implementation="sdpa", which runs on any card.'
         yield finding("quadratic-attention", "note", script.place("max_length", "model"), message, fix, 0.3)
 
 

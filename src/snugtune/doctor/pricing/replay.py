@@ -6,7 +6,7 @@ from typing import Any
 
 from snugtune.data.packing import Ints
 from snugtune.doctor.case import Case
-from snugtune.doctor.job import job_of
+from snugtune.doctor.emitting.job import job_of
 from snugtune.doctor.pricing.adjustments import adjusted
 from snugtune.doctor.pricing.kernels import Choice, choose_kernel
 from snugtune.doctor.pricing.workload import ScriptWorkload
@@ -14,6 +14,7 @@ from snugtune.doctor.script import Script
 from snugtune.planner.cost.estimate import Estimate
 from snugtune.planner.cost.pricing import Pricer
 from snugtune.planner.defaults import with_model_defaults
+from snugtune.planner.planning import plan_of
 from snugtune.planner.problem import Problem
 from snugtune.spec.plan import Plan
 from snugtune.spec.setup import BITSANDBYTES_FORMATS, Dtype, OptimizerName, Setup
@@ -45,9 +46,8 @@ class Replay:
     @property
     def is_reproduced(self) -> bool:
         """Whether the stock path has this kind of adapter and of optimizer, and not just one like it."""
-        return self.script.adapter in (None, "LoraConfig") and self.script.optimizer.removeprefix(
-            "paged_"
-        ).startswith(("adamw", "adafactor"))
+        is_lora = self.script.adapter in (None, "LoraConfig") and not self.script.dora
+        return is_lora and self.script.optimizer.removeprefix("paged_").startswith(("adamw", "adafactor"))
 
     @property
     def best_dtype(self) -> Dtype:
@@ -61,18 +61,17 @@ class Replay:
 
     @cached_property
     def rough(self) -> Estimate:
-        return adjusted(
-            self._pricer.rough(self._traced), self.script, self.setup, self.model, self._pricer.problem
-        )
+        return self._adjusted(self._pricer.rough(self._traced))
 
     @cached_property
     def exact(self) -> Estimate:
         """Tracing every layer takes long, and on a card it is worth that only where the fit is in doubt."""
         if not self.base.is_cpu and abs(self.rough.peak_bytes / self.memory_bytes - 1) > _DOUBT:
             return self.rough
-        return adjusted(
-            self._pricer.exact(self._traced), self.script, self.setup, self.model, self._pricer.problem
-        )
+        return self._adjusted(self._pricer.exact(self._traced))
+
+    def _adjusted(self, estimate: Estimate) -> Estimate:
+        return adjusted(estimate, self.script, self.setup, self.model, self._pricer.problem)
 
     @cached_property
     def workload(self) -> ScriptWorkload:
@@ -88,8 +87,8 @@ class Replay:
     def setup(self) -> Setup:
         script, is_gpu = self.script, self.base.hardware.kind == "cuda"
         quantized = "fp16" if script.int8 else script.compute_dtype or "fp32"
-        has_tiles = script.trainer == "SFTTrainer" and not (script.is_older or script.label_smoothing)
-        is_tiled = (has_tiles or script.other_kernels) and not self.case.is_seq2seq
+        has_logits = script.is_older or script.label_smoothing or self.case.is_seq2seq
+        is_tiled = script.trainer == "SFTTrainer" and not has_logits
         saved = self.base.source.saved_quantization
         saved = saved if saved in BITSANDBYTES_FORMATS else "none"
         fields = {
@@ -109,24 +108,7 @@ class Replay:
         return Setup.model_validate(fields | self._engine)
 
     def as_plan(self) -> Plan:
-        estimate, workload = self.exact, self.workload
-        return Plan(
-            fits=estimate.fits,
-            peak_tensor_bytes=estimate.peak_tensor_bytes,
-            peak_bytes=estimate.peak_bytes,
-            host_ram_bytes=estimate.host_ram_bytes,
-            disk_bytes=estimate.disk_bytes,
-            seconds=estimate.seconds,
-            seconds_range=(estimate.seconds / _TIME_SPREAD, estimate.seconds * _TIME_SPREAD),
-            tokens_per_second=workload.tokens / estimate.seconds,
-            memory=estimate.parts,
-            modelled=estimate.modelled,
-            steps=workload.schedule.steps,
-            tokens=workload.tokens,
-            max_length=self.base.job.max_length or 0,
-            hardware=self._pricer.problem.hardware,
-            setup=self.setup,
-        )
+        return plan_of(replace(self.exact, setup=self.setup), self._pricer.problem, _TIME_SPREAD)
 
     @property
     def _traced(self) -> Setup:
@@ -134,11 +116,9 @@ class Replay:
 
         snugtune's own 8-bit update copies and rounds 16-bit weights, which bitsandbytes' optimizer does not.
         """
-        is_one_at_a_time = self.setup.optimizer == "adamw8bit" or (
-            self.base.is_cpu and self.setup.optimizer == "adamw"
-        )
+        is_replaced = self.setup.optimizer in ("adamw8bit", *["adamw"] * self.base.is_cpu)
         return self.setup.model_copy(
-            update={"optimizer": "adamw", "fused_optimizer": True} if is_one_at_a_time else {}
+            update={"optimizer": "adamw", "fused_optimizer": True} if is_replaced else {}
         )
 
     @property
@@ -146,10 +126,8 @@ class Replay:
         script = self.script
         if not script.zero_stage and script.engine != "fsdp":
             return {"engine": "ddp" if script.processes > 1 else "local", "processes": script.processes}
-        fields = {
-            name: getattr(script, name)
-            for name in ("engine", "processes", "offload_optimizer", "offload_parameters")
-        }
+        names = "engine", "processes", "offload_optimizer", "offload_parameters"
+        fields = {name: getattr(script, name) for name in names}
         if script.zero_stage:
             hidden = self.model.config.get_text_config().hidden_size
             fields |= {
@@ -168,8 +146,8 @@ class Replay:
         script = self.script
         if (
             self._mixed
-            and script.engine != "local"
-            and not (script.adapter or script.zero_stage or script.engine == "ddp")
+            and script.engine in ("fsdp", "deepspeed")
+            and not (script.adapter or script.zero_stage)
         ):
             # FSDP, and DeepSpeed without ZeRO, keep trained weights in fp32.
             return "fp32"
@@ -196,17 +174,11 @@ class Replay:
             }
             source = replace(source, raw=source.raw | {"quantization_config": quantization})
         problem = self.base.on(script.processes)
-        return Pricer(
-            replace(
-                problem,
-                # A script runs with torch's own allocator settings, and not with snugtune's.
-                hardware=problem.hardware.model_copy(update={"expandable_segments": False}),
-                job=job,
-                source=source,
-                workload=self.workload,
-                new_token_ids=(),
-            )
+        # A script runs with torch's own allocator settings, and not with snugtune's.
+        problem = replace(
+            problem, hardware=problem.hardware.model_copy(update={"expandable_segments": False})
         )
+        return Pricer(replace(problem, job=job, source=source, workload=self.workload, new_token_ids=()))
 
 
 def optimizer_like(name: str) -> OptimizerName:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import stat
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,18 +12,17 @@ from snugtune.data.reading.text_file import open_bytes
 from snugtune.doctor.python.program import Code
 from snugtune.doctor.reading.settings_text import read_entries
 from snugtune.doctor.reading.shell import Launch, read_shell
-from snugtune.doctor.reading.snippets import salvage
+from snugtune.doctor.reading.snippets import constants_first, salvage
 from snugtune.doctor.values import Options, Passage
 from snugtune.spec.encodings import encoding_of
 from snugtune.spec.errors import InputError
 
-WHAT_TO_GIVE = (
-    "Give a training script, a notebook, a launch command, a DeepSpeed or accelerate config, or an error log."
-)
+WHAT_TO_GIVE = "Give a training script, a notebook, a trainer's config, a launch command or an error log."
 # Logs and notebooks with their outputs are large. Code is not, and parsing it takes far more time and memory.
 _MOST_BYTES, _MOST_CODE = 32 * 2**20, 2**19
 _CODE_SUFFIXES = (".py", ".sh", ".json", ".yaml", ".yml")
 _SHELL_CELL = re.compile(r"\s*%%(?:bash|sh|shell|script)\b")
+_CONFIG_KEY = re.compile(r"(?:base_model|model_name_or_path|distributed_type|compute_environment)['\"]?:")
 
 
 @dataclass
@@ -35,6 +35,8 @@ class Material:
     accelerate: Options = field(default_factory=Options)
     # A YAML file that stands in for a script's flags.
     settings: Options = field(default_factory=Options)
+    # Whether code came in a file that is neither a script nor a notebook.
+    is_post: bool = False
 
     def read(self, path: Path) -> None:
         name, text = _normalized(str(path)), _read_text(path)
@@ -42,7 +44,7 @@ class Material:
         if path.suffix.lower() == ".ipynb" or re.match(r'\s*\{\s*"(?:cells|nbformat|metadata)"', text):
             self._read_notebook(name, text)
         elif len(text) <= _MOST_CODE:
-            self._read_mixed(Passage(name, text), path.suffix.lower())
+            self._read_mixed(Passage(name, text), path.suffix.lower() or ".txt")
         elif path.suffix.lower() in _CODE_SUFFIXES:
             raise _too_much_code(name)
         else:
@@ -51,14 +53,17 @@ class Material:
     def _read_mixed(self, passage: Passage, suffix: str = "") -> None:
         is_python = suffix not in (".sh", ".yaml", ".yml") and not _SHELL_CELL.match(passage.text)
         statements, rest = salvage(passage.text) if is_python else ([], passage.text)
+        if statements and suffix not in ("", ".py", ".json"):
+            statements, self.is_post = constants_first(statements, rest), True
         self.code.append(Code(passage, statements))
         self.text.append(other := Passage(passage.file, rest, passage.cell))
         # `GPUS=4` is both Python and shell, so the shell reader sees all that is not a whole Python file.
         read_shell(passage if rest.strip() else other, self.launch)
-        entries = read_entries(other)
-        if entries.keys() & {"distributed_type", "compute_environment"}:
+        is_yaml = suffix in (".yaml", ".yml")
+        entries = read_entries(other) if is_yaml or _CONFIG_KEY.search(rest) else Options()
+        if is_launcher := entries.keys() & {"distributed_type", "compute_environment"}:
             self.accelerate.merge(entries)
-        elif suffix in (".yaml", ".yml"):
+        if (is_yaml and not is_launcher) or entries.keys() & {"base_model", "model_name_or_path"}:
             self.settings.merge(entries)
 
     def _read_notebook(self, name: str, text: str) -> None:
@@ -82,23 +87,17 @@ class Material:
 
 def _read_text(path: Path) -> str:
     try:
-        is_file, is_folder, size = path.is_file(), path.is_dir(), path.stat().st_size
+        mode = path.stat().st_mode
     except (OSError, ValueError) as error:
-        raise InputError(
-            f"{path} cannot be read: {getattr(error, 'strerror', error)}.", "Check its name."
-        ) from None
-    if not is_file:
-        raise InputError(f"{path} is {'a folder' if is_folder else 'not a file'}.", WHAT_TO_GIVE)
-    too_large = InputError(
-        f"{path} is over {_MOST_BYTES // 2**20} MiB, the most that the doctor reads.",
-        "Give the end of a log, or clear a notebook's outputs.",
-    )
-    if size > _MOST_BYTES:
-        raise too_large
+        why = getattr(error, "strerror", error)
+        raise InputError(f"{path} cannot be read: {why}.", "Check its name.") from None
+    if not stat.S_ISREG(mode):
+        raise InputError(f"{path} is {'a folder' if stat.S_ISDIR(mode) else 'not a file'}.", WHAT_TO_GIVE)
     with open_bytes(path) as stream:
         content = stream.read(_MOST_BYTES + 1)
     if len(content) > _MOST_BYTES:
-        raise too_large
+        message = f"{path} is over {_MOST_BYTES // 2**20} MiB, the most that the doctor reads."
+        raise InputError(message, "Give the end of a log, or clear a notebook's outputs.")
     # A terminal's codes would make a log look binary.
     encoding = encoding_of(content.translate(None, b"\a\b\x1b"), path, WHAT_TO_GIVE, is_typed=True)
     if not (text := _normalized(content.decode(encoding, "replace"))).strip():
@@ -113,10 +112,8 @@ def _normalized(text: str) -> str:
 
 
 def _too_much_code(name: str) -> InputError:
-    return InputError(
-        f"{name} has over {_MOST_CODE // 1024} KiB of code, the most that the doctor reads.",
-        "Give the part that loads and trains the model.",
-    )
+    message = f"{name} has over {_MOST_CODE // 1024} KiB of code, the most that the doctor reads."
+    return InputError(message, "Give the part that loads and trains the model.")
 
 
 def _is_code(cell: dict[str, Any]) -> bool:

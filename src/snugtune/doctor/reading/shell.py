@@ -5,14 +5,16 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from snugtune.doctor.python.expressions import Evaluator, ExhaustedError
 from snugtune.doctor.python.library import Host
 from snugtune.doctor.python.operators import LONGEST
 from snugtune.doctor.values import Options, Passage, Place, Thing, scalar_of
 
-_PROGRAM = re.compile(r"(?:.*[/\\])?(python[\d.]*|torchrun|deepspeed|accelerate|trl|%run)(?:\.exe)?")
+_PROGRAM = re.compile(
+    r"(?:.*[/\\])?(python[\d.]*|torchrun|deepspeed|accelerate|trl|llamafactory-cli|%run)(?:\.exe)?"
+)
+_SUBCOMMAND = re.compile("sft|dpo|kto|grpo|rloo|reward|train")
 _LAUNCHER_MODULES = {"torch.distributed.run": "torchrun", "torch.distributed.launch": "torchrun"}
 _WRAPPERS = ("export", "env", "nohup", "time", "srun", "uv", "poetry", "exec", "sudo", "%env", "set")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
@@ -30,7 +32,7 @@ Word = tuple[str, Place]
 class Launch:
     """The last launch line that was found."""
 
-    # python, torchrun, deepspeed, accelerate or trl; empty with no launch line.
+    # Such as python, torchrun or trl; empty with no launch line.
     program: str = ""
     script: str = ""
     place: Place | None = None
@@ -58,7 +60,10 @@ def read_shell(passage: Passage, launch: Launch) -> None:
 
 def _read_launch(program: str, words: list[Word], launch: Launch) -> None:
     texts = [word for word, _ in words]
-    is_trl = program == "trl" and texts[1:2] == ["sft"]
+    is_trl = program in ("trl", "llamafactory-cli") and bool(_SUBCOMMAND.fullmatch("".join(texts[1:2])))
+    if program == "llamafactory-cli":
+        # It takes `key=value` after its config.
+        words = [(f"--{word}" if _ASSIGNMENT.match(word) else word, place) for word, place in words]
     at = 1 if is_trl else next((i for i, word in enumerate(texts) if word.endswith(".py")), None)
     if at is None:
         return
@@ -83,9 +88,7 @@ def _flags(words: list[Word]) -> Options:
             values.append(word)
     flags = Options()
     for name, (place, texts) in given.items():
-        known: list[Any] = [
-            Thing() if re.search(r"\$|^\{\w+\}$", text) else scalar_of(text) for text in texts
-        ]
+        known = [Thing() if re.search(r"\$|^\{\w+\}$", text) else scalar_of(text) for text in texts]
         flags.put(name, True if not known else known if known[1:] else known[0], place)
     return flags
 
@@ -101,7 +104,7 @@ def _commands(passage: Passage, launch: Launch) -> Iterator[list[Word]]:
             yield from _split(words)
             words, line = [], line.removeprefix("!").removeprefix("$ ")
         is_continued = line.endswith(("\\", " ^", " `"))
-        starts = re.match(r"\S{0,200}(?:=|python|torchrun|deepspeed|accelerate|trl)", line)
+        starts = re.match(r"\S{0,200}(?:=|python|torchrun|deepspeed|accelerate|trl|llamafactory)", line)
         if not (words or starts or line.partition(" ")[0].endswith((*_WRAPPERS, "%run"))):
             continue
         # Backslashes that are left belong to Windows paths.
@@ -120,9 +123,7 @@ def _commands(passage: Passage, launch: Launch) -> Iterator[list[Word]]:
 def _lines(text: str) -> Iterator[tuple[int, str]]:
     """Numbered, with each of a line's commands by itself."""
     for number, line in enumerate(text.split("\n"), 1):
-        commands = (
-            _COMMAND.findall(line) if len(line) <= _MOST_LINE and not line.lstrip().startswith("#") else []
-        )
+        commands = [] if line[_MOST_LINE:] or line.lstrip().startswith("#") else _COMMAND.findall(line)
         yield from ((number, command.strip(" \t&")) for command in commands or [""])
 
 

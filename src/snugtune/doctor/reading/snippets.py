@@ -3,6 +3,7 @@
 import ast
 import re
 import warnings
+from itertools import islice
 from typing import NamedTuple
 
 _MOST_STATEMENT_LINES = 400
@@ -18,6 +19,9 @@ _FRAME = re.compile(r'\s*File "[^"]*", (?:line \d+|in )')
 _TOKEN = re.compile(r"""'''|\"\"\"|"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|#.*|[()\[\]{}]|["'].*""")
 # Where code starts in a line of prose.
 _INLINE = re.compile(r"(?:: |`)(?=\w{1,80} ?= ?[\w.]{1,200}\(|[\w.]{1,200}\((?:\w{1,80}=|$))")
+_SAID = re.compile(
+    r"""\b(\w{1,80})(?: ?= ?|: | is )(\d[\d.e-]{0,12}(?<!\D)(?![\w,]\w|\w)|True|False|"[\w./-]+")"""
+)
 _LONGEST_PROSE = 2000
 _CLAUSE = re.compile(r"(?:else|elif|except|finally)\b")
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
@@ -34,6 +38,24 @@ def salvage(text: str) -> Salvage:
     if whole is not None and not any(map(_is_prose, whole)):
         return Salvage(whole, text if all(map(_is_record, whole)) else "")
     return _Salvager(text).run()
+
+
+def constants_first(statements: list[ast.stmt], prose: str) -> list[ast.stmt]:
+    """A post may give its settings below the code that uses them, or in a sentence."""
+    used = {node.id for each in statements for node in ast.walk(each) if isinstance(node, ast.Name)}
+    said = [
+        ast.increment_lineno(statement, prose.count("\n", 0, match.start()))
+        for match in islice(_SAID.finditer(prose), 100)
+        for statement in (match[1] in used and _parse(f"{match[1]} = {match[2]}")) or ()
+    ]
+    first: dict[str, ast.stmt] = {}
+    for statement in (*statements, *said):
+        match statement:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+                called = (node.func for node in ast.walk(value) if isinstance(node, ast.Call))
+                if all(getattr(each, "id", "").endswith(("Config", "Arguments", "dict")) for each in called):
+                    first.setdefault(name, statement)
+    return [*first.values(), *statements]
 
 
 def _parse(text: str) -> list[ast.stmt] | None:
@@ -83,13 +105,10 @@ class _Salvager:
             found, end = self._statement(start) if self._lines[start].strip() else ([], start + 1)
             prose = ""
             if not found and (inline := _INLINE.search(self._lines[start][:_LONGEST_PROSE])):
-                prose, self._lines[start] = (
-                    self._rest[start],
-                    self._lines[start][inline.end() :].partition("`")[0],
-                )
+                prose = self._rest[start]
+                self._lines[start] = self._lines[start][inline.end() :].partition("`")[0]
                 found, end = self._statement(start)
-            for statement in found:
-                statements.append(ast.increment_lineno(statement, start))
+            statements += [ast.increment_lineno(statement, start) for statement in found]
             for index in range(start, end) if not all(map(_is_record, found)) else ():
                 if self._lines[index].strip() != "pass":
                     self._rest[index] = prose if index == start else ""

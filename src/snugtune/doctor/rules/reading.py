@@ -3,50 +3,36 @@
 from snugtune.doctor.case import Case, Findings
 from snugtune.doctor.script import finding
 
-_FLAGS = {
-    "model": "--model",
-    "max_length": "--max-length",
-    "max_target_length": "--max-target-length",
-    "examples": "--examples",
-}
+_FLAGS = ("model", "data", "max_length", "max_target_length", "examples")
 
 
 def renamed_options(case: Case) -> Findings:
-    for old, new, is_gone, place in case.script.outdated:
-        if is_gone:
-            message = f"Current libraries no longer take {old}, so the script is judged as it ran on transformers 4."
-        elif case.script.is_older:
-            continue
-        else:
-            message = f"{old} still works, but has been renamed."
+    for old, new in case.script.outdated.items():
+        message = (
+            f"Current libraries no longer take {old}, so the script is judged as it ran on transformers 4."
+        )
         fix = f"With current libraries, use {new}." if new else "With current libraries, leave it out."
-        yield finding("renamed-option", "note", place, message, fix, 0.05 if is_gone else 0.02)
+        yield finding("renamed-option", "note", case.script.outdated.places[old], message, fix, 0.05)
 
 
 def unresolved(case: Case) -> Findings:
     script = case.script
     for name, (spelling, place) in script.unresolved.items():
-        if name == "zero_stage":
-            taken, fix = "stage 2 with no offload is assumed", "Give that file too."
-        else:
-            taken = (
-                "it is left unknown" if getattr(script, name) is None else "the library's default is assumed"
-            )
-            fix = (
-                f"Pass {_FLAGS[name]}."
-                if name in _FLAGS
-                else "Write the value out, or give the launch command too."
-            )
-        message = (
-            f"The value of {spelling} is not valid or cannot be worked out without running the script, "
-            f"so {taken}."
+        taken = "the default is assumed" if getattr(script, name) else "it is left out"
+        message = f"The value of {spelling} is not valid, or the files do not show it, so {taken}."
+        fix = (
+            f"Pass --{name.replace('_', '-')}."
+            if name in _FLAGS
+            else "Give the launch command, or write it out."
         )
+        if name == "zero_stage":
+            message, fix = "The DeepSpeed config was not found, so ZeRO-2 is assumed.", "Give that file too."
         yield finding("unresolved", "note", place, message, fix, 0.01)
+    for question, fix in script.guesses.values():
+        yield finding("assumed", "note", script.place("trainer", "model"), question, fix, 0.9)
     if script.doings.is_cut_short:
         message = "The script takes too many steps to follow, and only its first part was read."
-        yield finding(
-            "unresolved", "note", None, message, "Give the part that loads and trains the model.", 0.01
-        )
+        yield finding("unresolved", "note", None, message, "Give the part that trains the model.", 0.01)
 
 
 RULES = (renamed_options, unresolved)

@@ -6,7 +6,6 @@ from snugtune.doctor.case import Case, Findings
 from snugtune.doctor.describing.data import tokenizer_calls
 from snugtune.doctor.script import Script, finding
 from snugtune.doctor.values import Options, Place, Thing
-from snugtune.spec.findings import Severity
 
 # Families whose tokenizer adds a start token and whose chat template writes one too.
 _TWO_STARTS = ("llama", "mistral", "gemma")
@@ -21,10 +20,8 @@ def _pad_set_to_end(script: Script) -> Place | None:
         is_tokenizer = isinstance(store.owner, Thing) and "config" not in store.owner.name
         if is_tokenizer and store.name in ("pad_token", "pad_token_id") and _is_end_token(store.value):
             return store.place
-    return next(
-        (each.places["pad_token"] for each in script.doings.dicts if _is_end_token(each.get("pad_token"))),
-        None,
-    )
+    dicts = (each for each in script.doings.dicts if _is_end_token(each.get("pad_token")))
+    return next((each.places["pad_token"] for each in dicts), None)
 
 
 def pad_is_end_token(case: Case) -> Findings:
@@ -36,7 +33,7 @@ def pad_is_end_token(case: Case) -> Findings:
     masks_by_id = any(call.owner_name not in ("sft_trainer", "trainer") for call in collators) or (
         script.trainer == "SFTTrainer"
         and not script.packing
-        and any(each.old in ("dataset_text_field", "max_seq_length") for each in script.outdated)
+        and script.outdated.keys() & {"dataset_text_field", "max_seq_length"}
         and "data_collator" not in script.trainer_call.options
     )
     fix = "Pad with a token of its own, such as tokenizer.unk_token, or make the labels from the attention mask."
@@ -47,7 +44,7 @@ def pad_is_end_token(case: Case) -> Findings:
         )
         yield finding("pad-is-end-token", "warning", place, message, fix)
     else:
-        message = "The pad token is the end token. That is safe only while no label is masked by its id."
+        message = "The pad token is the end token. That is safe only if no label is masked by its token id."
         yield finding("pad-is-end-token", "note", place, message, fix, 0.1)
 
 
@@ -106,29 +103,16 @@ def added_tokens(case: Case) -> Findings:
     is_only_padding = all(_new_tokens(call) == ["pad_token"] for call in additions)
     has_own_head = case.anatomy.has_separate_head if case.anatomy else "flan" in (script.model or "").lower()
     if resizes and case.is_t5 and has_own_head:
-        message = (
-            "Resizing ties this T5's separate head to its embedding, which throws the trained head away."
-        )
-        fix = "Leave the call out: the embedding has 28 spare rows, and the sentinel tokens' 100."
+        message = "Resizing ties this T5's head to its embedding, which throws the trained head away."
+        fix = "Leave the call out. The embedding has 28 spare rows, and 100 more for sentinel tokens."
         yield finding("t5-resize", "error", resizes[0].place, message, fix)
     elif additions and not resizes and script.load is not None and not case.is_t5:
-        message = (
-            "Tokens are added and the embedding is not resized. That fails unless they fall on spare rows."
-        )
+        message = "Tokens are added without resizing the embedding, which fails unless it has spare rows."
         fix = "If len(tokenizer) is above the model's vocab_size, call model.resize_token_embeddings(len(tokenizer))."
         yield finding("token-out-of-range", "warning", additions[0].place, message, fix)
-    trains_rows = script.saved_modules or any(
-        "trainable_token_indices" in c.options for c in script.calls("LoraConfig")
-    )
-    if (
-        not is_only_padding
-        and script.adapter
-        and not trains_rows
-        and "saved_modules" not in script.unresolved
-    ):
-        message = (
-            "Tokens are added, but the adapter leaves the embedding and the head frozen, so they stay random."
-        )
+    trains_rows = any(map(script.stated.get, ("modules_to_save", "trainable_token_indices")))
+    if script.adapter and not (is_only_padding or trains_rows):
+        message = "Tokens are added, but the embedding and the head are frozen, so the new rows stay random."
         fix = "List the embedding and the head in LoraConfig(modules_to_save=[...])."
         yield finding("untrained-new-tokens", "warning", additions[0].place, message, fix)
 
@@ -140,35 +124,21 @@ def _new_tokens(call: Thing) -> list[Any]:
     return [role for role, token in given.items() if isinstance(token, str | list)]
 
 
-def beyond_model_length(case: Case) -> Findings:
+def too_long(case: Case) -> Findings:
     script, facts = case.script, case.anatomy.facts if case.anatomy else None
-    if facts is None or not facts.max_positions or not script.max_length:
+    if not (facts and facts.max_positions and script.max_length and "max_length" in script.places):
         return
-    is_default = "max_length" not in script.places
-    if (
-        script.max_length > (limit := int(facts.max_positions * (script.rope_scaling or 1)))
-        and not is_default
-    ):
-        effect = (
-            "A longer input stops the run."
-            if facts.positions_are_learned
-            else "It reads what lies beyond badly."
-        )
-        message = (
-            f"Examples may have {script.max_length:,} tokens, but the model was built for {limit:,}. {effect}"
-        )
+    if script.max_length > (limit := int(facts.max_positions * (script.rope_scaling or 1))):
+        message = f"Examples may have {script.max_length:,} tokens, but the model was built for {limit:,}."
         fix = f"Use a length of {limit} or less"
-        if not facts.positions_are_learned:
+        if facts.positions_are_learned:
+            message += " A longer input stops the run."
+        else:
             fix += f", or scale its rotary positions by a factor of {script.max_length / facts.max_positions:.3g}"
-        severity: Severity = "error" if facts.positions_are_learned else "warning"
-        yield finding("beyond-model-length", severity, script.place("max_length"), message, f"{fix}.")
+        # Otherwise it is only a guess that an example is so long.
+        is_sure = facts.positions_are_learned and (script.pads_to_limit or script.packing)
+        place = script.place("max_length")
+        yield finding("beyond-model-length", "error" if is_sure else "warning", place, message, f"{fix}.")
 
 
-RULES = (
-    pad_is_end_token,
-    trained_padding,
-    double_start_token,
-    marker_search,
-    added_tokens,
-    beyond_model_length,
-)
+RULES = pad_is_end_token, trained_padding, double_start_token, marker_search, added_tokens, too_long
