@@ -6,8 +6,10 @@ import json
 import pytest
 
 import snugtune
+from snugtune.data.objective import with_objective
 from snugtune.doctor.describing import names
 from snugtune.doctor.script import Script
+from snugtune.spec.job import Job
 
 # No such folder exists and no hub name looks like it, so these run with no config and no network.
 AXOLOTL = """
@@ -86,6 +88,47 @@ def part(job, expected):
                 "seed": 3407,
             },
         ),
+        (
+            AXOLOTL
+            + "rl: ipo\nrl_beta: 0.3\nlora_dropout: 0.1\npeft_use_rslora: true\nloraplus_lr_ratio: 16",
+            "a.yml",
+            {"objective": "dpo", "preference_loss": "ipo", "beta": 0.3, "max_length": 512}
+            | {"lora_dropout": None, "rslora": True, "lora_plus": 16},
+        ),
+        (
+            AXOLOTL
+            + "rl: grpo\nmicro_batch_size: 4\ntrl:\n  num_generations: 10\n  max_completion_length: 77",
+            "a.yml",
+            {"objective": "grpo", "generations": 10, "batch_size": 2, "max_target_length": 77, "beta": 0},
+        ),
+        (
+            FACTORY + "stage: kto\nkto_rejected_weight: 2\nuse_dora: true",
+            "f.yaml",
+            {
+                "objective": "kto",
+                "undesirable_weight": 2,
+                "beta": 0.1,
+                "lr": 5e-5,
+                "max_length": 2048,
+                "dora": True,
+            },
+        ),
+        (FACTORY + "stage: dpo\npref_ftx: 0.5", "f.yaml", {"objective": "dpo", "sft_weight": 0.5}),
+        (
+            "trl dpo --model_name_or_path ./none/llama --use_peft --loss_type sigmoid_norm sft --loss_weights 1 0.2",
+            "run.sh",
+            {"objective": "dpo", "preference_loss": "normalized", "sft_weight": 0.2, "lr": 1e-6, "rank": 16},
+        ),
+        (
+            "model_name_or_path: ./none/llama\nbeta: 0.2\noutput_dir: runs/kto-1",
+            "t.yaml",
+            {"method": "full", "objective": "kto", "beta": 0.2},
+        ),
+        (
+            UNSLOTH.format("", "num_generations=6, max_prompt_length=99").replace("SFT", "GRPO"),
+            "u.py",
+            {"objective": "grpo", "generations": 6, "batch_size": 2, "max_length": 99},
+        ),
         (f"It is slow. My config:\n\n```yaml{AXOLOTL}```\nWhy?", "post.md", {"rank": 12, "batch_size": 5}),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 9 else "",
@@ -93,7 +136,7 @@ def part(job, expected):
 def test_a_tool_s_keys_and_defaults_reach_the_job(emit, write, text, name, expected):
     diagnosis, job = emit(write(text, name))
     expected = {"method": "lora"} | expected
-    assert part(job, expected) == expected
+    assert part(job, expected) == expected and with_objective(Job(**job))
     assert {each.severity for each in diagnosis.findings} == {"note"}
     assert not {"renamed-option", "unresolved"} & {each.code for each in diagnosis.findings}
 
@@ -147,6 +190,8 @@ def test_it_is_called_the_same_job_only_when_it_is(command, write, tmp_path):
             "the schedule|the warmup|the optimizer",
         ),
         (AXOLOTL + "lora_target_modules: [lm_head]", "a.yml", "some target modules"),
+        (AXOLOTL + "rl: dpo\ndpo_loss_type: hinge", "a.yml", "the kind of loss"),
+        (AXOLOTL + "rl: grpo", "a.yml", "reward_funcs"),
         (AXOLOTL + "num_epochs: ${EPOCHS}", "a.yml", "num_epochs"),
         (FACTORY + "enable_thinking: false\ndataset: mine", "f.yaml", "enable_thinking|dataset"),
         (
@@ -161,7 +206,7 @@ def test_it_is_called_the_same_job_only_when_it_is(command, write, tmp_path):
             r"'a\u2028lr: 9'",
         ),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_what_changes_the_training_is_listed(emit, write, text, name, differences):
     diagnosis, _ = emit(write(text, name))
@@ -254,3 +299,31 @@ def test_the_defaults_are_those_of_the_installed_trl():
     assert list(names.TOOLS["TRL"]["adapter_defaults"].values()) == [
         theirs[key] for key in ("lora_r", "lora_alpha", "lora_dropout")
     ]
+
+
+def turn(role, text):
+    return {"role": role, "content": text}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tool", ["Axolotl", "LLaMA-Factory"])
+def test_an_emitted_job_trains(emit, write, tiny_model, no_plan, tmp_path, tool):
+    if tool == "Axolotl":
+        answers = {"chosen": turn("assistant", "yes"), "rejected": turn("assistant", "no")}
+        rows = [{"conversation": [turn("user", f"Is {n} a number?")], **answers} for n in range(12)]
+        entry = "{path: rows.json, type: chat_template.default, field_messages: conversation}"
+        config = f"{AXOLOTL}rl: dpo\ndatasets: [{entry}]"
+    else:
+        rows = [{"ask": "Is it a number?", "more": str(n), "say": "yes"} for n in range(12)]
+        columns = {"prompt": "ask", "query": "more", "response": "say"}
+        write(json.dumps({"mine": {"file_name": "rows.json", "columns": columns}}), "dataset_info.json")
+        config = f"{FACTORY}dataset: mine\ndataset_dir: ."
+    write(json.dumps(rows), "rows.json")
+    diagnosis, _ = emit(
+        write(f"{config}\nmax_steps: 2".replace("./none/llama", tiny_model("llama")), "c.yaml")
+    )
+    assert diagnosis.emitted.differences == ()
+    job = tmp_path / "emitted.yaml"
+    assert snugtune.train(job, out=tmp_path / "run", eval=False).steps == 2
+    if tool == "LLaMA-Factory":
+        assert "Is it a number?\n0" in snugtune.data(job, show=1, eval=False).shown[0].context

@@ -54,9 +54,11 @@ def test_a_card_s_size_is_taken_only_where_it_is_stated(write, words, card, is_s
 @pytest.mark.slow
 @pytest.mark.parametrize(("card", "gib", "severity"), [("an A100", 39.5, "note"), ("a 6GB GPU", 6, "error")])
 def test_running_out_is_an_error_only_on_a_card_of_known_size(
-    write, tiny_model, no_plan, card, gib, severity
+    write, tiny_model, no_plan, monkeypatch, card, gib, severity
 ):
-    arguments = "SFTConfig(max_length=65536, per_device_train_batch_size=60, gradient_checkpointing=False)"
+    monkeypatch.setattr("snugtune.doctor.pricing.memory_rules._cure", lambda replay: "")
+    eager = "model_init_kwargs=dict(attn_implementation='eager')"
+    arguments = f"SFTConfig(max_length=16384, gradient_checkpointing=False, {eager})"
     post = write(f"I have {card}.\nSFTTrainer({tiny_model('llama')!r}, {arguments})", "post.txt")
     diagnosis = snugtune.diagnose(post)
     assert diagnosis.estimate.hardware.memory_bytes / 2**30 == pytest.approx(gib, rel=0.01)

@@ -16,7 +16,7 @@ training: {
   tf32: tf32, no_cuda: use_cpu, use_cpu: use_cpu, per_device_eval_batch_size: eval_batch, packing: packing,
   predict_with_generate: generates, generation_num_beams: beams, generation_max_length: generation_length,
   max_seq_length: max_length, max_length: max_length, beta: beta, loss_type: loss, rpo_alpha: sft_weight,
-  undesirable_weight: undesirable_weight, num_generations: generations}
+  undesirable_weight: undesirable_weight, num_generations: generations, max_completion_length: max_target_length}
 # Of the example scripts that come with transformers, TRL and PEFT, and of those copied from them.
 flags: {
   model: model, model_id: model, model_name: model, base_model: model, model_name_or_path: model,
@@ -36,7 +36,7 @@ tools:
       stage: objective, cutoff_len: max_length, lora_target: targets, additional_target: saved_modules,
       max_samples: examples, val_size: held_out, neat_packing: packing, pref_beta: beta, pref_loss: loss,
       double_quantization: double_quant, pref_ftx: sft_weight, kto_rejected_weight: undesirable_weight}
-    defaults: {max_length: 2048, targets: all-linear, checkpointing: true, double_quant: true, beta: 0.1}
+    defaults: {max_length: 2048, targets: all-linear, checkpointing: true, double_quant: true, lr: 5.0e-5}
     spelling: {
       gradient_checkpointing=False: 'disable_gradient_checkpointing: true', load_in_4bit=True: 'quantization_bit: 4',
       gradient_checkpointing=True: 'disable_gradient_checkpointing: false', '"all-linear"': 'lora_target: all'}
@@ -47,7 +47,8 @@ tools:
       eval_batch_size: eval_batch, lr_scheduler: schedule, optimizer: optimizer, sample_packing: packing,
       pad_to_sequence_len: pads_to_limit, val_set_size: held_out, peft_use_dora: dora, peft_use_rslora: rslora,
       rl: objective, rl_beta: beta, trl.beta: beta, dpo_loss_type: loss, trl.loss_type: loss,
-      kto_undesirable_weight: undesirable_weight, trl.num_generations: generations}
+      kto_undesirable_weight: undesirable_weight, trl.num_generations: generations,
+      trl.max_completion_length: max_target_length}
     defaults: {max_length: 512, micro_batch: 1, epochs: 1.0, schedule: cosine, warmup: 0.03, double_quant: true}
     spelling: {
       per_device_train_batch_size: micro_batch_size, per_device_eval_batch_size: eval_batch_size, optim=: optimizer=}
@@ -64,7 +65,7 @@ objectives:
   sft: {lr: 2.0e-5}
   dpo: {lr: 1.0e-6, beta: 0.1, max_length: 1024}
   kto: {lr: 1.0e-6, beta: 0.1, max_length: 1024}
-  grpo: {lr: 1.0e-6, beta: 0.0, generations: 8}
+  grpo: {lr: 1.0e-6, beta: 0.0, generations: 8, max_target_length: 512}
 
 # What the libraries no longer accept, and what took its place.
 gone:

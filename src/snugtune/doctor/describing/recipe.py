@@ -95,6 +95,15 @@ def apply_library_defaults(script: Script) -> None:
     script.default(
         **tool.get("defaults", {}) | (tool.get("trl_defaults", {}) if script.has_trl_defaults else {})
     )
+    if isinstance(script.loss, tuple) and script.loss[1:] in ((), ("sft",)):
+        weights = script.options.get("loss_weights") or [1, 1]
+        if script.loss[1:] and isinstance(weights, list) and weights[0] == 1:
+            script.take("sft_weight", weights[-1], script.place("loss"), "loss_weights")
+        script.loss = "".join(script.loss[:1])
+    if script.objective == "grpo":
+        script.take_all(script.options, {"max_prompt_length": "max_length"})
+        if script.tool == "Unsloth" and script.generations and script.batch_size % script.generations:
+            script.micro_batch = script.generations
     if script.trainer != "SFTTrainer":
         return
     if script.is_quantized and script.is_older:

@@ -10,9 +10,15 @@ from snugtune.doctor.targets import reach
 from snugtune.spec.job import Job
 
 # The settings of a `Script` that a `Job` has under the same name.
-RECIPE = ("method", "lr", "weight_decay", "label_smoothing", "seed", "max_length", "rope_scaling")
-OF_LORA = ("rank", "alpha", "lora_dropout")
-OF_OBJECTIVES: dict[str, tuple[str, ...]] = {"sft": ()}
+RECIPE = ("method", "lr", "weight_decay", "seed", "max_length", "rope_scaling")
+OF_LORA = ("rank", "alpha", "lora_dropout", "dora", "rslora", "lora_plus")
+OF_OBJECTIVES = {
+    "sft": ["label_smoothing"],
+    "dpo": ["beta", "sft_weight"],
+    "kto": ["beta", "undesirable_weight"],
+}
+OF_OBJECTIVES["grpo"] = ["beta", "generations"]
+DPO_LOSSES = {"sigmoid": "sigmoid", "ipo": "ipo", "sigmoid_norm": "normalized"}
 SCHEDULES = ("linear", "cosine", "constant", "constant_with_warmup")
 
 
@@ -31,12 +37,21 @@ def job_of(case: Case, given: dict[str, Any], examples: int | None) -> Job:
     """`given` has the model, and whatever else of the data the user named or the script's paths lead to."""
     script = case.script
     names = (*RECIPE, *(OF_LORA if script.adapter else ()), *OF_OBJECTIVES.get(script.objective, ()))
-    settings = {name: getattr(script, name) for name in names}
+    settings = {name: value for name in names if (value := getattr(script, name)) is not False}
+    # TRL's batch size counts GRPO's answers, and ours its prompts.
+    batch_size = max(1, min(script.batch_size, 10**9) // (settings.get("generations") or 1))
+    # The other trainers turn dropout off under DPO and KTO, and ours refuses it with DoRA.
+    if script.dora or script.objective in ("dpo", "kto"):
+        settings.pop("lora_dropout", None)
     settings |= {"max_steps": script.max_steps} if script.max_steps > 0 else {"epochs": script.epochs}
     settings |= {
-        "batch_size": min(script.batch_size, 10**9),
+        "objective": script.objective if script.objective in OF_OBJECTIVES else None,
+        "batch_size": batch_size,
+        "preference_loss": DPO_LOSSES.get(str(script.loss)) if script.objective == "dpo" else None,
         "schedule": next((kind for kind in SCHEDULES if kind in script.schedule), "linear"),
-        "max_target_length": script.max_target_length if case.is_seq2seq else None,
+        "max_target_length": script.max_target_length
+        if case.is_seq2seq or script.objective == "grpo"
+        else None,
         "held_out": script.held_out or None,
         "drop_long": script.drops_long or None,
         "optimizer": "adafactor" if script.optimizer == "adafactor" else None,
@@ -50,7 +65,7 @@ def job_of(case: Case, given: dict[str, Any], examples: int | None) -> Job:
     # Given explicitly, it would rule out updating during backward.
     if script.max_grad_norm != 1 or "max_grad_norm" in script.places:
         settings["max_grad_norm"] = script.max_grad_norm
-    steps = settings.get("max_steps") or script.epochs * math.ceil((examples or 0) / script.batch_size)
+    steps = settings.get("max_steps") or script.epochs * math.ceil((examples or 0) / batch_size)
     if script.warmup < 1 or steps or script.schedule == "constant":
         # transformers' constant schedule has no warmup.
         share = 0 if script.schedule == "constant" else script.warmup / (1 if script.warmup < 1 else steps)

@@ -27,6 +27,7 @@ usual: {
   assistant_only_loss: [true], completion_only_loss: [true], ignore_pad_token_for_loss: [true],
   finetune_language_layers: [true], finetune_attention_modules: [true], finetune_mlp_modules: [true],
   excess_length_strategy: [drop, truncate], desirable_weight: [1], kto_chosen_weight: [1], kto_desirable_weight: [1],
+  scale_rewards: [true, group], num_iterations: [1], top_p: [1], disable_dropout: [true],
   plugins: [[axolotl.integrations.liger.LigerPlugin], [axolotl.integrations.cut_cross_entropy.CutCrossEntropyPlugin]]}
 # Why the commonest differences matter, by the key or by the setting that it stands for.
 reasons:
@@ -40,7 +41,6 @@ reasons:
   dataset_train_split: *split
   examples: *split
   saved_modules: snugtune trains no whole layers beside an adapter.
-  reward_funcs: 'Name a built-in reward or one function, as in `reward: rewards.py:score`.'
   other: The doctor knows no setting of snugtune's that does the same.
   unknown: Its value could not be worked out, so check the job file.
   unknown data: The data set's file was not found. Give dataset_info.json too, or pass --data.
@@ -54,6 +54,8 @@ hidden:
   schedule: [the schedule, 'snugtune has linear, cosine and constant schedules, and the job has the nearest.']
   warmup: [the warmup, The job needs it as a share of all steps. Pass --data or --examples.]
   optimizer: [the optimizer, snugtune trains with AdamW or Adafactor.]
+  reward: [reward_funcs, 'Name a built-in one or one function in the job file, as in `reward: rewards.py:score`.']
+  lora_dropout: [lora_dropout, snugtune's DoRA has no dropout.]
   loss: [the kind of loss, The job has the objective's usual loss.]
   adapter: [the kind of adapter, The job trains LoRA instead.]
   targets: [some target modules, 'snugtune adapts no embedding or head, and adapts all other layers if none is named.']

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from snugtune.data.objective import with_objective
 from snugtune.data.prepare import Prepared, prepare
 from snugtune.data.schedule import Schedule
 from snugtune.data.tokenizer import load_tokenizer
@@ -90,7 +91,7 @@ def examine(case: Case, job: Job, machine: Machine, source: ModelSource, data: P
     script, estimate, plan = case.script, None, None
     if why := why_foreign(script):
         raise InputError(why, "")
-    job = with_model_defaults(job.model_copy(update=_NO_EVALUATION), source)
+    job = with_model_defaults(with_objective(job.model_copy(update=_NO_EVALUATION)), source)
     (problem,) = state_problems(job, machine, source, data, script.examples)
     if data is not None and (count := script.examples or 0) in range(1, len(data.train)):
         problem = replace(
@@ -147,8 +148,8 @@ def _assumed(replay: Replay, has_data: bool) -> Iterator[tuple[str, str]]:
 
 def _approximated(replay: Replay) -> Iterator[str]:
     script = replay.script
-    if script.adapter not in (None, "LoraConfig") or script.dora:
-        yield f"The adapter is priced as plain LoRA of rank {script.rank}."
+    if script.adapter not in (None, "LoraConfig"):
+        yield f"The adapter is priced as LoRA of rank {script.rank}."
     elif not replay.is_reproduced:
         yield f"The optimizer {script.optimizer} is priced as {optimizer_like(script.optimizer)}."
     if script.freezes_others and not script.adapter:

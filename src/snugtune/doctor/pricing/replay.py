@@ -46,7 +46,7 @@ class Replay:
     @property
     def is_reproduced(self) -> bool:
         """Whether the stock path has this kind of adapter and of optimizer, and not just one like it."""
-        is_lora = self.script.adapter in (None, "LoraConfig") and not self.script.dora
+        is_lora = self.script.adapter in (None, "LoraConfig")
         return is_lora and self.script.optimizer.removeprefix("paged_").startswith(("adamw", "adafactor"))
 
     @property
