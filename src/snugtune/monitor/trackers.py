@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Protocol
@@ -22,20 +21,15 @@ class Tracker(Protocol):
 
 
 class TensorBoard:
-    """Writes records itself, since TensorBoard's file writer brings a thread, and TensorFlow if it is there."""
-
     def __init__(self) -> None:
-        self._protos, self._records = (
+        self._protos, self._files = (
             import_extra(f"tensorboard.{module}", "tensorboard", "--track tensorboard")
-            for module in ("compat.proto.event_pb2", "summary.writer.record_writer")
+            for module in ("compat.proto.event_pb2", "summary.writer.event_file_writer")
         )
         self._has_begun = False
 
     def open(self, folder: Path, settings: dict[str, Any]) -> None:
-        (folder / "tensorboard").mkdir(exist_ok=True)
-        path = folder / "tensorboard" / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
-        self._writer = self._records.RecordWriter(path.open("xb"))
-        self._write(wall_time=time.time(), file_version="brain.Event:2")
+        self._writer = self._files.EventFileWriter(os.fspath(folder / "tensorboard"))
 
     def log(self, step: int, time: float, scalars: dict[str, float]) -> None:
         if not self._has_begun and "train/loss" in scalars:
@@ -49,7 +43,7 @@ class TensorBoard:
         self._writer.close()
 
     def _write(self, **fields: Any) -> None:
-        self._writer.write(self._protos.Event(**fields).SerializeToString())
+        self._writer.add_event(self._protos.Event(**fields))
         self._writer.flush()
 
 
