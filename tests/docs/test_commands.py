@@ -65,6 +65,9 @@ FILES = {
 }
 # What a page takes its reader to have already.
 PAGE_FILES = {
+    "coming-from.md": {
+        "axolotl.yaml": re.split("```(?:yaml)?", PAGES["coming-from.md"].read_text(encoding="utf-8"))[1]
+    },
     "preferences.md": {
         "pairs.jsonl": "".join(json.dumps(row) + "\n" for row in pairs(70)),
         "labelled.jsonl": "".join(json.dumps(row) + "\n" for row in labelled(12)),
