@@ -326,4 +326,4 @@ def test_an_emitted_job_trains(emit, write, tiny_model, no_plan, tmp_path, tool)
     job = tmp_path / "emitted.yaml"
     assert snugtune.train(job, out=tmp_path / "run", eval=False).steps == 2
     if tool == "LLaMA-Factory":
-        assert "Is it a number?\n0" in snugtune.data(job, show=1, eval=False).shown[0].context
+        assert "Is it a number?\n0" in snugtune.inspect_data(job, show=1, eval=False).shown[0].context

@@ -139,6 +139,15 @@ def test_a_cure_that_needs_a_missing_package_is_left_out(write, tiny_model, no_p
     assert not diagnosis.estimate.fits and "4bit" not in by_code(diagnosis)["out-of-memory"].fix
 
 
+@pytest.mark.slow
+def test_quantization_is_no_cure_without_an_adapter(write, tiny_model, no_plan, monkeypatch):
+    remedy = "load_in_4bit=True", {"four_bit": True}
+    monkeypatch.setattr("snugtune.doctor.pricing.memory_rules._remedies", lambda _: [remedy])
+    script = write(f"SFTTrainer({tiny_model('llama')!r})")
+    found = by_code(snugtune.diagnose(script, gpu="A100-40GB", memory="100MiB", max_length=16))
+    assert "4bit" not in found["out-of-memory"].fix and "unresolved" not in found
+
+
 def test_with_no_card_named_a_gpu_script_is_judged_on_an_assumed_one(write, tiny_model, no_plan, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     diagnosis = snugtune.diagnose(write(SCRIPT.format(folder=tiny_model("llama"), loading="", arguments="")))

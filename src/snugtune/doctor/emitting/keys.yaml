@@ -54,7 +54,7 @@ hidden:
   schedule: [the schedule, 'snugtune has linear, cosine and constant schedules, and the job has the nearest.']
   warmup: [the warmup, The job needs it as a share of all steps. Pass --data or --examples.]
   optimizer: [the optimizer, snugtune trains with AdamW or Adafactor.]
-  reward: [reward_funcs, 'Name a built-in one or one function in the job file, as in `reward: rewards.py:score`.']
+  reward: [reward_funcs, 'Give `train` a built-in reward or one function, as in --reward rewards.py:score.']
   lora_dropout: [lora_dropout, snugtune's DoRA has no dropout.]
   loss: [the kind of loss, The job has the objective's usual loss.]
   adapter: [the kind of adapter, The job trains LoRA instead.]

@@ -148,8 +148,8 @@ def _assumed(replay: Replay, has_data: bool) -> Iterator[tuple[str, str]]:
 
 def _approximated(replay: Replay) -> Iterator[str]:
     script = replay.script
-    if script.adapter not in (None, "LoraConfig"):
-        yield f"The adapter is priced as LoRA of rank {script.rank}."
+    if script.adapter not in (None, "LoraConfig") or script.dora:
+        yield f"The adapter is priced as plain LoRA of rank {script.rank}."
     elif not replay.is_reproduced:
         yield f"The optimizer {script.optimizer} is priced as {optimizer_like(script.optimizer)}."
     if script.freezes_others and not script.adapter:

@@ -82,7 +82,8 @@ def _cure(replay: Replay) -> str:
     for words, settings in _remedies(replay):
         changed = replay.changed(**settings)
         try:
-            if changed.rough.peak_bytes > 0.98 * replay.rough.peak_bytes:
+            is_frozen = changed.script.is_quantized and not changed.script.adapter
+            if is_frozen or changed.rough.peak_bytes > 0.98 * replay.rough.peak_bytes:
                 continue
         except InputError:
             # Pricing it needs a package that is not installed.

@@ -46,7 +46,7 @@ class Replay:
     @property
     def is_reproduced(self) -> bool:
         """Whether the stock path has this kind of adapter and of optimizer, and not just one like it."""
-        is_lora = self.script.adapter in (None, "LoraConfig")
+        is_lora = self.script.adapter in (None, "LoraConfig") and not self.script.dora
         return is_lora and self.script.optimizer.removeprefix("paged_").startswith(("adamw", "adafactor"))
 
     @property
@@ -161,9 +161,8 @@ class Replay:
         if script.method != job.method:
             # A fix has added an adapter.
             job = with_model_defaults(job_of(self.case, {"model": job.model}, None), source)
-        elif script.method == "galore":
-            # It is priced by an optimizer of like size.
-            job = job.model_copy(update={"method": "full"})
+        # The stock path has neither GaLore nor DoRA, and prices what is nearest in size.
+        job = job.model_copy(update={"method": job.method.replace("galore", "full"), "dora": False})
         if script.is_quantized and source.saved_quantization == "none":
             quantization = {
                 "load_in_8bit" if script.int8 else "load_in_4bit": True,
