@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -18,6 +19,7 @@ from snugtune.doctor.python.library import Host
 from snugtune.doctor.python.program import Code, follow
 from snugtune.doctor.targets import reach
 from snugtune.doctor.values import Options, Passage
+from snugtune.spec.job import Job
 
 TRAINER = "Trainer(model, TrainingArguments(max_steps=7)).train()\n"
 SAMPLES = [path.read_text(encoding="utf-8") for path in sorted(Path(__file__).with_name("sound").glob("*.*"))]
@@ -195,7 +197,7 @@ def test_no_program_crashes_the_reader_or_is_run(diagnose, program):
     assert diagnose(f"import os, torch\n{program}\nTrainer(x, y)").model_dump_json()
 
 
-@reusing_fixtures
+@settings(reusing_fixtures, max_examples=50)
 @given(
     st.sampled_from(SAMPLES),
     st.lists(
@@ -278,6 +280,36 @@ def test_hostile_code_is_skipped_and_the_rest_is_read(diagnose, name):
 )
 def test_hostile_yaml_is_skipped_and_the_rest_is_read(diagnose, text):
     assert "global-batch" in {each.code for each in diagnose(f"{text}\nbase_model: x\n", "a.yaml").findings}
+
+
+CONFIG_KEYS = sorted(
+    {*KEYWORDS, *names.FLAGS, *(key for tool in names.TOOLS.values() for key in tool.get("keys", ()))}
+    - {"model", "model_id", "model_name", "base_model", "model_name_or_path"}
+    | {"datasets", "test_datasets", "path", "columns", "prompt", "dataset", "dataset_config", "loss_weights"}
+    | {"adapter", "finetuning_type", "batch_size", "trl", "fsdp_config", "quantization_bit", "plugins"}
+)
+WORDS = st.sampled_from(
+    [None, True, False, 0, -1, 1.5, 4, 1e30, "", "auto", "grpo", "dpo", "sft", "lora", "a,b"]
+)
+VALUES = st.recursive(
+    WORDS,
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(CONFIG_KEYS), inner, max_size=3)
+    ),
+    max_leaves=4,
+)
+
+
+@pytest.mark.slow
+@settings(reusing_fixtures, max_examples=400, deadline=None)
+@given(
+    st.sampled_from(["base_model:", "template: x\nmodel_name_or_path:", "model_name_or_path:"]),
+    st.dictionaries(st.sampled_from(CONFIG_KEYS), VALUES, min_size=1, max_size=25),
+)
+def test_any_config_gives_a_valid_job_or_a_message(emit, write, start, config):
+    with contextlib.suppress(snugtune.InputError):
+        _, job = emit(write(f"{start} ./none/llama\n{yaml.safe_dump(config)}", "config.yaml"))
+        assert Job(**job).model == "./none/llama"
 
 
 def test_a_pattern_that_never_ends_is_given_up(monkeypatch):

@@ -66,7 +66,8 @@ def part(job, expected):
             {"targets": ["q_proj", "v_proj"], "max_length": 99, "rank": 8, "warmup": 0},
         ),
         (
-            'args = dict(model_name_or_path="./none/llama", template="x", lora_rank=4)\njson.dump(args, file)',
+            'args = dict(model_name_or_path="./none/llama", template="x", lora_rank=4, max_steps=5)\n'
+            'json.dump(args, file)\nargs = dict(model_name_or_path="./none/llama", template="x", export_dir="y")',
             "cell.py",
             {"rank": 4, "alpha": 8},
         ),
@@ -150,13 +151,14 @@ def test_a_tool_s_keys_and_defaults_reach_the_job(emit, write, text, name, expec
             7.5,
             {"fp16": True, "bf16": False, "other_kernels": None},
         ),
+        (AXOLOTL + "fp16: false", 8, {"bf16": True}),
         (AXOLOTL + "fsdp_config:\n  offload_params: true", 8, {"engine": "fsdp", "offload_parameters": True}),
         (FACTORY, 7.5, {"weights": "fp16", "checkpointing": True, "other_kernels": None, "is_older": False}),
         (FACTORY + "bf16: true\nquantization_bit: 4", 8, {"four_bit": True, "compute_dtype": "bf16"}),
         (FACTORY + "bf16: true\nfinetuning_type: full", 8, {"weights": "fp32", "adapter": None}),
         (FACTORY + "enable_liger_kernel: true", 8, {"other_kernels": "Liger"}),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_tool_runs_as_it_would_on_the_card(read, write, text, capability, expected):
     script = read(write(text, "config.yaml"), capability=capability)
@@ -253,10 +255,11 @@ def test_llama_factory_s_data_sets_are_looked_up_beside_its_config(emit, write, 
         (FACTORY + "stage: ppo", "f.yaml", "PPO"),
         (FACTORY + "stage: dpo\npref_loss: simpo", "f.yaml", "SIMPO"),
         (FACTORY + "export_dir: merged", "f.yaml", "trains nothing"),
+        (AXOLOTL + "processor_type: AutoProcessor", "a.yml", "text only"),
         ("trl reward --model_name_or_path ./none/llama", "run.sh", "REWARD"),
         (UNSLOTH.format("", "").replace("Language", "Vision"), "u.py", "FastVisionModel"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_job_that_snugtune_does_not_have_is_refused_with_the_cause(
     emit, write, tmp_path, text, name, cause

@@ -125,6 +125,7 @@ def test_quadratic_attention_fills_a_card_and_spills_on_windows(write, tiny_mode
     }
 
 
+@pytest.mark.slow
 def test_a_cure_that_needs_a_missing_package_is_left_out(write, tiny_model, no_plan, monkeypatch):
     def lacking(purpose):
         raise snugtune.InputError(f"{purpose} needs the bitsandbytes package.")

@@ -21,11 +21,16 @@ _OF_ONE_OBJECTIVE |= dict.fromkeys(("beta", "max_prompt_length"), "dpo")
 
 def describe_config(script: Script, material: Material, host: Host) -> bool:
     """False if there is none."""
-    config, doings, launch = Options(), script.doings, material.launch
-    # It may be JSON, or a notebook's dict.
-    for each in (*doings.dicts, *doings.variables.values(), *(call.options for call in doings.calls)):
-        if isinstance(each, Options) and each.keys() & {"model_name_or_path", "sequence_len"}:
-            config.merge(each)
+    doings, launch = script.doings, material.launch
+    # It may be JSON, or a notebook's dict. A notebook has others, for chatting and exporting.
+    given = (each for call in doings.calls for each in (call.options, call.given(0)))
+    dicts = [
+        each for each in (*doings.dicts, *doings.variables.values(), *given) if isinstance(each, Options)
+    ]
+    dicts = [each for each in dicts if each.keys() & {"model_name_or_path", "sequence_len"}]
+    config = Options().merge(
+        max(dicts, key=lambda each: len(each.keys() & _OF_ANY_TRAINER), default=Options())
+    )
     flags = Options().merge(config.merge(material.settings)).merge(launch.flags)
     # Many scripts have flags such as --base_model, so a mark must stand in a config, or be one tool's alone.
     marks = config.keys() | (flags.keys() & {"finetuning_type", "use_peft"})
@@ -44,6 +49,7 @@ def describe_config(script: Script, material: Material, host: Host) -> bool:
     flags = Options().merge(flags, but=nested + [key for key in ("bf16", "tf32") if flags.get(key) == "auto"])
     for key in nested:
         flags.merge(script.options[key], prefix=key)
+    script.stated.merge(script.options, but=nested)
     take_loading(script, flags)
     script.take_all(flags, names.FLAGS)
     take_arguments(script, flags)
@@ -57,7 +63,7 @@ def describe_config(script: Script, material: Material, host: Host) -> bool:
     # Both load the model in the 16-bit type that they train in, or else in the card's.
     is_bf16 = script.bf16 or (not script.fp16 and (host.capability or 0) >= 8)
     half = "bf16" if is_bf16 else "fp16"
-    if tool == "Axolotl" and not script.place("bf16", "fp16"):
+    if tool == "Axolotl" and not (script.fp16 or script.place("bf16")):
         script.default(**{half: True})
     is_narrow = script.adapter or flags.get("pure_bf16") is True or (tool == "Axolotl" and script.bf16)
     script.default(weights=half if is_narrow else "fp32", compute_dtype=half)

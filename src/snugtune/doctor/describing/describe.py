@@ -106,10 +106,11 @@ def _describe_on(material: Material, host: Host) -> Script:
 def _ask_about_adapter(script: Script, material: Material) -> None:
     """That no adapter is in sight proves that there is none only in a whole script."""
     trainer, given = script.trainer_call, script.trainer_call.given(0, "model")
-    has_own_loop = script.place("trainer") and not script.trainer
-    if script.adapter or has_own_loop or script.stated.get("full_finetuning"):
+    # A loop of the script's own shows what it trains, and a log raises no such question.
+    is_shown = not script.trainer and (script.place("trainer") or not script.load)
+    if script.adapter or is_shown or script.stated.get("full_finetuning"):
         return
-    is_excerpt = trainer.owner is None or material.is_post
+    is_excerpt = not (trainer.owner and trainer.place) or trainer.place.file in material.posts
     is_hinted = script.is_quantized or any(_ADAPTER_WORD.search(each.text) for each in material.text)
     if (is_excerpt and is_hinted) or not (isinstance(given, str) or load_behind(given)):
         question = "No adapter is in sight. Is one added in code that was not given?"

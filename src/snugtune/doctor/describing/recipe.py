@@ -91,7 +91,9 @@ def apply_library_defaults(script: Script) -> None:
     if script.has_trl_defaults or script.objective != "sft":
         script.default(**names.OBJECTIVES.get(script.objective, {}))
     if script.has_trl_defaults and script.tool != "Unsloth" and not _EARLY_TRL & script.outdated.keys():
-        script.default(bf16=not script.fp16, checkpointing=True)
+        script.default(
+            bf16=not (script.fp16 or script.unresolved.keys() & {"bf16", "fp16"}), checkpointing=True
+        )
     script.default(
         **tool.get("defaults", {}) | (tool.get("trl_defaults", {}) if script.has_trl_defaults else {})
     )

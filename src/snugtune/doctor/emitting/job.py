@@ -19,6 +19,7 @@ OF_OBJECTIVES = {
 }
 OF_OBJECTIVES["grpo"] = ["beta", "generations"]
 DPO_LOSSES = {"sigmoid": "sigmoid", "ipo": "ipo", "sigmoid_norm": "normalized"}
+_MEDIA = re.compile(r"\.(?:images|videos|audios)$|^processor_type$|^image_max_pixels$")
 SCHEDULES = ("linear", "cosine", "constant", "constant_with_warmup")
 
 
@@ -30,6 +31,8 @@ def why_foreign(script: Script) -> str | None:
         return f"This is {script.objective.upper()} training, and snugtune has {', '.join(OF_OBJECTIVES).upper()}."
     if re.search("Classification|Vision", script.model_class):
         return f"The model is loaded with {script.model_class}, and snugtune trains only language models, on text."
+    if media := [key for key in map(str, script.stated) if _MEDIA.search(key)]:
+        return f"The config has {media[0]!r}, and snugtune trains on text only."
     return None
 
 

@@ -35,8 +35,8 @@ class Material:
     accelerate: Options = field(default_factory=Options)
     # A YAML file that stands in for a script's flags.
     settings: Options = field(default_factory=Options)
-    # Whether code came in a file that is neither a script nor a notebook.
-    is_post: bool = False
+    # The files that hold code and are neither scripts nor notebooks.
+    posts: set[str] = field(default_factory=set)
 
     def read(self, path: Path) -> None:
         name, text = _normalized(str(path)), _read_text(path)
@@ -54,7 +54,8 @@ class Material:
         is_python = suffix not in (".sh", ".yaml", ".yml") and not _SHELL_CELL.match(passage.text)
         statements, rest = salvage(passage.text) if is_python else ([], passage.text)
         if statements and suffix not in ("", ".py", ".json"):
-            statements, self.is_post = constants_first(statements, rest), True
+            statements = constants_first(statements, rest)
+            self.posts.add(passage.file)
         self.code.append(Code(passage, statements))
         self.text.append(other := Passage(passage.file, rest, passage.cell))
         # `GPUS=4` is both Python and shell, so the shell reader sees all that is not a whole Python file.

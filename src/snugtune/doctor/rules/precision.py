@@ -49,7 +49,7 @@ def fp16_weights(case: Case) -> Findings:
     # DeepSpeed keeps fp32 copies of its own.
     if case.weights != "fp16" or not trains_them or script.engine in ("deepspeed", "fsdp") or script.bf16:
         return
-    if not script.place("trainer") or script.guesses or script.unresolved.keys() & {"weights", "bf16"}:
+    if not script.place("trainer"):
         return
     message = (
         f"The trained weights are in fp16{'' if script.weights == 'fp16' else ', as the model was saved'}. "
@@ -58,9 +58,10 @@ def fp16_weights(case: Case) -> Findings:
         message += 'The first step will stop with "Attempting to unscale FP16 gradients".'
     else:
         message += "AdamW's epsilon and small updates round to zero in fp16, and the loss turns NaN."
-    place = script.place("weights", "fp16", "model")
+    is_guess = script.guesses or script.unresolved.keys() & {"weights", "bf16"}
+    severity: Severity = "note" if is_guess else "error" if script.fp16 else "warning"
     yield finding(
-        "fp16-weights", "error" if script.fp16 else "warning", place, message, FIXES["fp16-weights"]
+        "fp16-weights", severity, script.place("weights", "fp16", "model"), message, FIXES["fp16-weights"]
     )
 
 

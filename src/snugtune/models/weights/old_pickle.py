@@ -1,7 +1,8 @@
 """Where the tensors lie in a `.bin` file from before torch 1.6, which torch itself can only load whole.
 
-`torch.load` refuses `mmap` for this format. Measured on a file of 1 GiB, it raises peak RAM by 1,031 MiB, and listing the
-tensors here by 4 MiB. Without this, such a model could not be quantized or streamed within a smaller budget than its file.
+`torch.load` refuses `mmap` for this format. Measured on a file of 1 GiB, it raises peak RAM by 1,031 MiB,
+and listing the tensors here by 4 MiB. Without this, such a model could not be quantized or streamed within
+a budget that is smaller than its file.
 
 Such a file is five pickles and then each storage, as its length and its bytes.
 """
