@@ -31,48 +31,44 @@ class Mention(NamedTuple):
     # A comment may speak of a card that the script does not run on, as in "use bf16 on an A100".
     is_sure: bool
     gib: float | None = None
-
-    @property
-    def is_size_known(self) -> bool:
-        return (
-            self.gib * 1024 * 0.9 <= self.gpu.memory_mib
-            if self.gib
-            else self.is_sure and len(_kin(self.gpu)) == 1
-        )
+    is_size_known: bool = False
 
 
 def mentioned_card(material: Material) -> Mention | None:
+    cards = catalogue()
     sizes = ((each, _SIZE_ALONE.search(each.text[:_SEARCHED_CHARACTERS])) for each in material.text)
     gib, place = next(
         ((float(m[m.lastindex or 0]), each.at_offset(m.start())) for each, m in sizes if m), (0, None)
     )
     for passages, is_sure in ((material.text, True), ([code.passage for code in material.code], False)):
-        found = [each for passage in passages for each in _mentions(passage, is_sure)]
+        found = [each for passage in passages for each in _mentions(passage, cards, is_sure)]
         if len({each.gpu.name for each in found}) == 1:
             best = max(found, key=lambda each: each.cards or 0)
             gib = next((each.gib for each in found if each.gib), gib)
-            return best._replace(gpu=_nearest(_kin(best.gpu), gib), gib=gib)
-    if not (gib and place):
-        return None
+            kin = [gpu for gpu in cards if _family(gpu) == _family(best.gpu)]
+            return (
+                _sized(best, kin, gib)
+                if gib
+                else best._replace(gpu=kin[0], is_size_known=is_sure and len(kin) == 1)
+            )
     # A log's exact size tells the card. For a round one, a recent card is the likelier.
-    cards = [gpu for gpu in catalogue() if gib % 1 or gpu.capability >= 8]
-    return Mention(_nearest(cards, gib), None, place, False, gib)
+    likely = [gpu for gpu in cards if gib % 1 or gpu.capability >= 8]
+    return _sized(Mention(likely[0], None, place, False), likely, gib) if gib and place else None
 
 
 def _family(gpu: Gpu) -> str:
     return gpu.name.partition("-")[0].upper()
 
 
-def _kin(gpu: Gpu) -> list[Gpu]:
-    return [each for each in catalogue() if _family(each) == _family(gpu)]
+def _sized(mention: Mention, cards: list[Gpu], gib: float) -> Mention:
+    """A card reports up to a tenth less memory than it is sold with."""
+    least = 0.9 * 1024 * gib
+    gpu = min(cards, key=lambda each: (each.memory_mib < least, abs(each.memory_mib / 1024 - gib)))
+    return mention._replace(gpu=gpu, gib=gib, is_size_known=gpu.memory_mib >= least)
 
 
-def _nearest(cards: list[Gpu], gib: float) -> Gpu:
-    return min(cards, key=lambda gpu: (gpu.memory_mib < 0.9 * 1024 * gib, abs(gpu.memory_mib / 1024 - gib)))
-
-
-def _mentions(passage: Passage, is_sure: bool) -> list[Mention]:
-    families = {_family(gpu): gpu for gpu in catalogue()}
+def _mentions(passage: Passage, cards: list[Gpu], is_sure: bool) -> list[Mention]:
+    families = {_family(gpu): gpu for gpu in cards}
     spellings = "|".join(re.escape(name).replace("RTX", "(?:RTX[ -]?)?") for name in families)
     text, found = passage.text[:_SEARCHED_CHARACTERS], []
     pattern = re.compile(rf"(?:(?<![\w./-])|(?<=\dx))({spellings})s?(?![\w.]\w| ?Ti)", re.IGNORECASE)
