@@ -1,11 +1,17 @@
 """From traced work to seconds, on a machine with given rates."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from snugtune.planner.trace.operations import OpCost
 from snugtune.planner.trace.recurrences import VIEW_SHARE
-from snugtune.planner.trace.tracing import Tally
-from snugtune.planner.workload import Sample
 from snugtune.spec.hardware import Rates
 from snugtune.spec.setup import Setup
+
+if TYPE_CHECKING:
+    from snugtune.planner.trace.tracing import Tally
+    from snugtune.planner.workload import Sample
 
 _LEAST_KERNEL_SECONDS = 3e-6
 # Shares of the matmul rate. Flash attention's is from its paper; the others are rough.
