@@ -1,5 +1,5 @@
 # GRPO: a model that has seen only a few answers learns the rest from whether its queries find the right rows. Run:
-#     snugtune train examples/sql.yaml --max-steps 8 --held-out 100 --out runs/start
+#     snugtune train examples/sql.yaml --max-steps 20 --held-out 100 --out runs/start
 #     snugtune train examples/reward.yaml
 model: runs/start
 data: sql.jsonl
