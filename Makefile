@@ -27,7 +27,7 @@ lint: .venv/.installed-for-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror tools/emulator/runtime/*
+	$(BIN)/clang-format --dry-run --Werror tools/emulator/runtime/* src/snugtune/ops/kernels/c/*
 
 test-quick: .venv/.installed-for-tests
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup -m "not slow"

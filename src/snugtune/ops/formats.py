@@ -87,7 +87,7 @@ class Nf4:
     def decode(self, parts: list[Tensor], shape: Shape, dtype: torch.dtype) -> Tensor:
         if len(shape) == 3:
             return self._decode_several(parts, shape, dtype)
-        if KERNELS.is_on and self.double and self.codes == "nf4":
+        if KERNELS.kind == "triton" and self.double and self.codes == "nf4":
             return decode_nf4(parts, shape, dtype)
         packed, scales, *outer = parts
         if outer:

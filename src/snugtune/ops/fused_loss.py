@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from snugtune.ops.kernels.loss import cross_entropy
+from snugtune.ops.matmul import Matmul
 
 
 class FusedLoss(torch.autograd.Function):
@@ -14,6 +15,7 @@ class FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
+        matmul: Matmul,
         chunk: int,
         smoothing: float,
         cap: float | None,
@@ -34,11 +36,14 @@ class FusedLoss(torch.autograd.Function):
         for hidden_CD, dhidden_CD, labels_C1, losses_C1 in zip(
             *(x.chunk(chunks) for x in by_position), strict=True
         ):
-            logits_CV = torch.mm(hidden_CD, weight_VD.t())
+            logits_CV = matmul(hidden_CD, weight_VD.t())
             if bias_V is not None:
                 logits_CV.add_(bias_V)
             cross_entropy([labels_C1], [dlogits_CV := logits_CV, losses_C1], smoothing, cap or 0.0)
-            torch.mm(dlogits_CV, weight_VD, out=dhidden_CD)
+            if matmul.kernel == "torch":
+                torch.mm(dlogits_CV, weight_VD, out=dhidden_CD)
+            else:
+                dhidden_CD.copy_(matmul(dlogits_CV, weight_VD))
             if dweight_VD is not None and dweight_VD.dtype == hidden_TD.dtype:
                 dweight_VD.addmm_(dlogits_CV.t(), hidden_CD)
             elif dweight_VD is not None:
@@ -54,12 +59,4 @@ class FusedLoss(torch.autograd.Function):
         (dhidden_TD, *others), ctx.gradients = ctx.gradients, None
         # With a dimension, the factor makes the product one in fp32. A loss scale may be beyond fp16's range.
         dhidden_TD.mul_(dtotal.reshape(-1, 1))
-        return (
-            None,
-            None,
-            None,
-            None,
-            None,
-            dhidden_TD,
-            *(each if each is None else each.mul_(dtotal) for each in others),
-        )
+        return *[None] * 6, dhidden_TD, *(each if each is None else each.mul_(dtotal) for each in others)

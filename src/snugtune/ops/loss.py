@@ -83,7 +83,7 @@ class Head(nn.Module):
             # The new rows' logits are summed in fp32, which the kernel has no room for.
             if KERNELS.is_on and torch.is_grad_enabled() and rows_ND is None:
                 return FusedLoss.apply(
-                    self.chunk, smoothing, self.formula.soft_cap, each, labels_T, *operands
+                    self.matmul, self.chunk, smoothing, self.formula.soft_cap, each, labels_T, *operands
                 )
             return PlainLoss.apply(
                 self, smoothing, torch.is_grad_enabled(), each, labels_T, *operands, rows_ND

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from snugtune.ops.fusing import COMPILER, compiled
+from snugtune.ops.kernels.kernel import dense_heads
 from snugtune.ops.kernels.rotary import rotary, rotary_backward
 
 
@@ -51,7 +52,7 @@ class _FusedRotate(torch.autograd.Function):
         ctx: Any, rotation: Rotation, norms: HeadNorms, heads: Sequence[int], *parts: Tensor
     ) -> tuple[Tensor, ...]:
         is_joined, has_norms = len(parts) == 1, norms.q_weight_D is not None
-        q_THD, k_THD, v_THD = map(_dense_heads, parts[0].split(list(heads), 1) if is_joined else parts)
+        q_THD, k_THD, v_THD = map(dense_heads, parts[0].split(list(heads), 1) if is_joined else parts)
         # The norms keep the joined tensor anyway, so beside them the values can stay a view of it.
         inputs = [q_THD, k_THD, v_THD if is_joined and not has_norms else None]
         writes = [each.new_empty(each.shape) for each in inputs if each is not None]
@@ -62,17 +63,12 @@ class _FusedRotate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        dq_THD, dk_THD, *dv = map(_dense_heads, gradients)
+        dq_THD, dk_THD, *dv = map(dense_heads, gradients)
         results: list[Any] = [dq_THD.new_empty((len(dq_THD), sum(ctx.heads), dq_THD.shape[2]))] if dv else []
         writes = results[0].split(list(ctx.heads), 1) if dv else [x.new_empty(x.shape) for x in gradients]
         reads = [*ctx.rotation, *ctx.norms[:2], dq_THD, dk_THD, dv[0] if dv else None, *ctx.saved_tensors]
         rotary_backward(reads, writes, ctx.norms.epsilon)
         return None, None, None, *(results or [*writes, None])
-
-
-def _dense_heads(x_THD: Tensor) -> Tensor:
-    """Only the tokens may lie apart."""
-    return x_THD if x_THD.stride()[1:] == (x_THD.shape[2], 1) else x_THD.contiguous()
 
 
 def _rotate(x_THD: Tensor, rotation: Rotation, heads: int, direction: int) -> Tensor:

@@ -30,6 +30,7 @@ _EXPERTS_KERNELS = {
     "grouped": ("Experts are multiplied in groups", "so that the CPU never has to wait for the router"),
 }
 _KERNEL_NAMES = {
+    "c": "snugtune's own kernel for a CPU",
     "cpu": "the CPU's fused kernel",
     "flash": "flash attention",
     "efficient": "the memory-efficient kernel",
@@ -100,11 +101,11 @@ def _choices(chosen: Estimate, search: Search) -> Iterator[tuple[str, str, str]]
         yield "shared_prefix", choice, "since every example begins with them"
     if setup.compile:
         yield "compile", "Norms and activations go through torch.compile", "as was asked"
-    if setup.kernels == "triton":
+    if setup.kernels != "plain":
         yield (
             "kernels",
             "Norms, RoPE, activations and the loss use fused kernels",
-            "which need fewer launches",
+            "which need fewer launches and fewer passes over memory",
         )
     elif problem.hardware.kind == "cuda" and setup.path != "stock" and not setup.compile:
         why = (

@@ -13,13 +13,13 @@ Dtype = Literal["fp32", "bf16", "fp16"]
 # The last three only for a model that is published so.
 Quantize = Literal["none", "nf4", "int8", "fp4", "fp8", "mxfp4"]
 OptimizerName = Literal["adamw", "adamw8bit", "adafactor"]
-# "sdpa" and "eager" are transformers' own.
-AttentionKernel = Literal["cpu", "flash", "efficient", "math", "sdpa", "eager"]
+# "c" is our own for a CPU, and "sdpa" and "eager" are transformers' own.
+AttentionKernel = Literal["c", "cpu", "flash", "efficient", "math", "sdpa", "eager"]
 MatmulKernel = Literal["torch", "onednn"]
 # One expert at a time, or grouped products over blocks of rows, for which the host never waits.
 ExpertsKernel = Literal["loop", "grouped"]
 NormKernel = Literal["plain", "cuda"]
-Kernels = Literal["plain", "triton"]
+Kernels = Literal["plain", "triton", "c"]
 
 DTYPE_BYTES: dict[Dtype, int] = {"fp32": 4, "bf16": 2, "fp16": 2}
 BITSANDBYTES_FORMATS = ("nf4", "int8", "fp4")

@@ -114,7 +114,7 @@ class Worker:
         setup = self._order.plan.setup
         if setup.compile and COMPILER.failure:
             self._tell_once("compile-failed", f"torch.compile failed: {COMPILER.failure}", "compile=false")
-        if setup.kernels == "triton" and KERNELS.failure:
+        if setup.kernels != "plain" and KERNELS.failure:
             self._tell_once("kernel-failed", f"A fused kernel failed: {KERNELS.failure}", "kernels=plain")
         if setup.mixer == "fla" and FLA.failure:
             self._tell_once("fla-failed", f"flash-linear-attention failed: {FLA.failure}", "mixer=plain")

@@ -91,7 +91,7 @@ class Passes:
     def _residuals(self, model: Any) -> None:
         setup = self.runtime.setup
         # A sharded norm's weight is whole only inside the norm's own call.
-        for name in self._traits.streams if setup.kernels == "triton" and not setup.shards_weights else ():
+        for name in self._traits.streams if setup.kernels != "plain" and not setup.shards_weights else ():
             layer = model.get_submodule(name)
             parts = {
                 each: self._traits.formulas.get(f"{name}.{child}") for child, each in layer.named_children()

@@ -126,7 +126,8 @@ def flash(
     )[0]
 
 
-KERNELS: dict[str, Kernel] = {"cpu": cpu, "efficient": efficient, "math": math}
+# Ours for a CPU takes no rectangles, so a decoding step has PyTorch's.
+KERNELS: dict[str, Kernel] = {"c": cpu, "cpu": cpu, "efficient": efficient, "math": math}
 
 
 def repeat_heads(x_BHSD: Tensor, heads: int) -> Tensor:

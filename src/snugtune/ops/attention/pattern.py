@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from snugtune.ops.attention import kernels
+from snugtune.ops.attention.direct import Direct
 from snugtune.ops.attention.framed import FramedGrouping, FramedLengths, Lengths
 from snugtune.ops.attention.kernels import Scoring
 from snugtune.ops.attention.layout import Grouping, Ints, Repeats, group_neighbours
@@ -60,6 +61,8 @@ class PatternMaker:
             return _Flat(Grouping(lengths, each_alone, self.device, shared), ends, longest, window)
         if window is not None and window >= longest:
             window = None
+        if self.kernel == "c":
+            return self._direct(lengths, lengths, causal=True, window=window, shared=shared)
         by_distance = None
         if window is not None or self.kernel == "math":
             by_distance = self._hide_by_distance(lengths, window)
@@ -68,6 +71,8 @@ class PatternMaker:
     def biased(self, lengths: Lengths, by_distance_HN: Tensor, causal: bool) -> Pattern:
         """With a bias for each head and each key position less query position, from 1 - longest upward."""
         by_distance_HN = by_distance_HN.to(self.dtype).contiguous()
+        if self.kernel == "c":
+            return self._direct(lengths, lengths, by_distance_HN=by_distance_HN, causal=causal)
         if causal:
             by_distance_HN = by_distance_HN + self._hide_by_distance(lengths, None)
         return _Grouped(self, lengths, lengths, by_distance_HN, causal=causal)
@@ -75,12 +80,16 @@ class PatternMaker:
     def around(self, lengths: Lengths, window: int) -> Pattern:
         """Each query sees `window` tokens back and as many forward, its own included."""
         distance = self._distances(lengths)
-        return _Grouped(
-            self, lengths, lengths, self.hiding((distance >= window) | (distance <= -window)), causal=False
-        )
+        return self.biased(lengths, self.hiding((distance >= window) | (distance <= -window)), causal=False)
 
     def cross(self, query_lengths: Lengths, key_lengths: Lengths) -> Pattern:
+        if self.kernel == "c":
+            return self._direct(query_lengths, key_lengths)
         return _Grouped(self, query_lengths, key_lengths, None, causal=False)
+
+    def _direct(self, query_lengths: Lengths, key_lengths: Lengths, **options: Any) -> Pattern:
+        assert isinstance(query_lengths, np.ndarray) and isinstance(key_lengths, np.ndarray)
+        return Direct(self.device, query_lengths, key_lengths, **options)
 
     def hiding(self, hidden: np.ndarray | Tensor) -> Tensor:
         # Finite, even when two are added, since kernels turn infinities into NaN.

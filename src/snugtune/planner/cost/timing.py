@@ -15,13 +15,13 @@ if TYPE_CHECKING:
 
 _LEAST_KERNEL_SECONDS = 3e-6
 # Shares of the matmul rate. Flash attention's is from its paper; the others are rough.
-_SHARE_OF_MATMUL = {"flash": 0.7, "efficient": 0.3, "batched matmul": 0.6, "fla": 0.2}
+_SHARE_OF_MATMUL = {"flash": 0.7, "efficient": 0.3, "batched matmul": 0.6, "fla": 0.2, "c attention": 0.55}
 _SVD_SHARE_OF_FP32 = {True: 0.1, False: 0.3}
 # Of the bytes that a step allocates, those that land on fresh pages when the heap may keep no holes.
 _REFAULTED_SHARE = 0.25
 # Padding a micro-batch on the host, copying it, and launching its graph.
 _REPLAY_SECONDS = 5e-4
-_ATTENTION_KINDS = ("flash", "efficient", "cpu attention", "batched matmul")
+_ATTENTION_KINDS = ("flash", "efficient", "cpu attention", "c attention", "batched matmul")
 
 
 def run_seconds(tally: Tally, sample: Sample, rates: Rates, setup: Setup, is_gpu: bool) -> dict[str, float]:
@@ -94,6 +94,9 @@ def _kernel_seconds(work: OpCost, rates: Rates, is_gpu: bool) -> float:
         return arithmetic + max(moving, _LEAST_KERNEL_SECONDS * work.launches if is_gpu else 0)
     if work.kind == "cpu attention":
         arithmetic = work.amount / rates.attention_flops[work.dtype]
+    elif work.kind == "c attention":
+        best = max(rates.matmul_flops["fp32"], rates.matmul_flops.get("onednn", 0))
+        arithmetic = work.amount / (best * _SHARE_OF_MATMUL[work.kind])
     elif work.kind == "svd":
         arithmetic = work.amount / (rates.matmul_flops["fp32"] * _SVD_SHARE_OF_FP32[is_gpu])
     elif work.kind in ("matmul", "onednn", *_SHARE_OF_MATMUL):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from snugtune.machine.detect import has_flash_kernel, why_no_compiler
 from snugtune.machine.libraries import why_no_bitsandbytes, why_no_fla
 from snugtune.models.t5 import T5_TYPES
+from snugtune.ops.kernels.native import why_not_native
 from snugtune.ops.loss import HeadFormula
 from snugtune.planner.problem import Problem
 from snugtune.planner.search.engines import why_not_engine
@@ -139,19 +140,21 @@ def _attention(setup: Setup, problem: Problem) -> Iterator[str]:
         is_own = setup.path == "stock" or (needs is None and kernel == "eager")
         yield from [] if is_own else [f"{kernel} attention is the stock path's"]
         return
-    if needs is None or (setup.path == "stock" and kernel == "cpu"):
+    if needs is None or (setup.path == "stock" and kernel in ("c", "cpu")):
         yield f"the {setup.path} path has no {kernel} kernel for this model"
         return
     if kernel == "math":
         return
-    if hardware.kind != ("cpu" if kernel == "cpu" else "cuda"):
+    if hardware.kind != ("cpu" if kernel in ("c", "cpu") else "cuda"):
         yield f"the {kernel} attention kernel does not run on this device"
     if needs.soft_cap:
         yield f"the {kernel} attention kernel cannot cap scores, as this model does"
     if needs.sinks:
         yield f"the {kernel} attention kernel has no sinks, which this model has"
-    if kernel == "cpu":
-        if needs.dropout:
+    if kernel == "c" and (reason := why_no_c(setup, problem)):
+        yield reason
+    if kernel in ("c", "cpu"):
+        if needs.dropout and kernel == "cpu":
             yield "the CPU's fused attention has no dropout"
         if needs.position_bias and problem.job.method != "lora":
             yield "the CPU's fused attention gives the position bias no gradient"
@@ -186,7 +189,7 @@ def _shortcuts(setup: Setup, problem: Problem) -> Iterator[str]:
         yield reason
     if setup.compile and (reason := why_no_compiler(problem.hardware)):
         yield reason
-    if setup.kernels == "triton" and (reason := why_no_kernels(setup, problem)):
+    if setup.kernels != "plain" and (reason := why_no_kernels(setup, problem)):
         yield reason
     if setup.shards_weights and (setup.hold_weights or setup.recompute_elementwise):
         yield "hold_weights and recompute_elementwise use a weight outside its call, where a shard is not whole"
@@ -204,11 +207,19 @@ def why_no_kernels(setup: Setup, problem: Problem) -> str | None:
         return "the stock path runs the model's own operations"
     if setup.compile:
         return "compile=true does the work of the fused kernels with torch.compile"
+    if setup.kernels == "c":
+        return why_no_c(setup, problem)
     if hardware.kind != "cuda":
-        return "the fused kernels need a CUDA card"
+        return "Triton's kernels need a CUDA card"
     if (hardware.capability or 0) < _LEAST_KERNELS_CAPABILITY:
         return f"the fused kernels need capability 7.5, and the {hardware.name} has {hardware.capability}"
     return why_no_compiler(hardware, "a fused kernel")
+
+
+def why_no_c(setup: Setup, problem: Problem) -> str | None:
+    if not problem.is_cpu or setup.dtype != "fp32":
+        return "the kernels in C are for a CPU, in fp32"
+    return why_not_native()
 
 
 def why_no_fla_here(setup: Setup, problem: Problem) -> str | None:

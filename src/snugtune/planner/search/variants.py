@@ -204,9 +204,11 @@ def _shortcuts(fields: dict[str, Any], problem: Problem) -> dict[str, Any]:
     """The fast path's choices that cost nothing where they apply."""
     setup, shared = Setup.model_validate(problem.pins | fields), problem.workload.shared_prefix
     can_share = problem.traits.attends_only and not (problem.balancing_weight or setup.cuda_graphs)
-    is_wide = getattr(problem.source.config.get_text_config(), "hidden_size", 0) >= _LEAST_KERNELS_WIDTH
+    fused = setup.model_copy(update={"kernels": "c" if problem.is_cpu else "triton"})
     return {
-        "kernels": "triton" if is_wide and not why_no_kernels(setup, problem) else "plain",
+        "kernels": fused.kernels
+        if _repays_kernels(problem) and not why_no_kernels(fused, problem)
+        else "plain",
         "norm": "cuda" if problem.hardware.kind == "cuda" else "plain",
         "mixer": "plain" if why_no_fla_here(setup, problem) else "fla",
         # A joined weight that had to be cast would double what a product holds.
@@ -215,9 +217,16 @@ def _shortcuts(fields: dict[str, Any], problem: Problem) -> dict[str, Any]:
     }
 
 
+def _repays_kernels(problem: Problem) -> bool:
+    return getattr(problem.source.config.get_text_config(), "hidden_size", 0) >= _LEAST_KERNELS_WIDTH
+
+
 def _kernels(path: str, dtype: Dtype, problem: Problem) -> tuple[str, ...]:
     if path != "stock":
-        fused = {"cuda": ("flash", "efficient"), "cpu": ("cpu",)}.get(problem.hardware.kind, ())
+        tries_c = dtype == "fp32" and _repays_kernels(problem) and problem.pins.get("kernels") != "plain"
+        fused = {"cuda": ("flash", "efficient"), "cpu": ("c",) * tries_c + ("cpu",)}.get(
+            problem.hardware.kind, ()
+        )
         return (*fused, "math") if problem.traits.needs else ("eager",)
     settings, capability = problem.source.text_config.to_dict(), problem.hardware.capability
     is_grouped = settings.get("num_key_value_heads") not in (None, settings.get("num_attention_heads"))

@@ -86,6 +86,12 @@ def cost_of(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], resul
     if name.startswith("fla_delta_rule"):
         *work, scratch = fla_cost(args, name.endswith("backward"))
         return OpCost("fla", dtype, *work), scratch
+    if (operation.namespace, name) == ("snugtune", "kernel") and args[0].startswith("attention"):
+        (query, *_), (*_, most_keys, scores), is_backward = args[1], args[3], args[0].endswith("backward")
+        # Each thread copies one head's keys and values, and sums their gradients.
+        scratch = torch.get_num_threads() * (16 if is_backward else 8) * most_keys * query.shape[2]
+        work = (10 if is_backward else 4) * scores * query.shape[1:].numel()
+        return OpCost("c attention", dtype, work, moved, _KERNEL_LAUNCHES), scratch
     if (operation.namespace, name) == ("snugtune", "kernel"):
         return OpCost("move", dtype, 0, moved + _reread_bytes(args), _KERNEL_LAUNCHES), 0
     if operation.namespace == "snugtune" and name not in _MOVES:

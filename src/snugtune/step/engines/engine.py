@@ -14,6 +14,7 @@ from snugtune.models.network import Network
 from snugtune.models.towers import present_names
 from snugtune.objectives.likelihood import Likelihood
 from snugtune.ops.device import Device
+from snugtune.ops.kernels.kernel import using_kernels
 from snugtune.spec.job import Job
 from snugtune.spec.setup import Setup
 from snugtune.step.engines.group import Fetch, Group
@@ -99,7 +100,7 @@ class Engine(Step):
     def evaluating(self) -> Iterator[None]:
         self.network.eval()
         try:
-            with torch.no_grad():
+            with torch.no_grad(), using_kernels(self.network.runtime.setup.kernels):
                 yield
         finally:
             self.network.train()
