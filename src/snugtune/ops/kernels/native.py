@@ -16,7 +16,7 @@ from snugtune.spec.cache import cache_folder
 
 _SOURCES = Path(__file__).with_name("c")
 # OpenMP's library is the one that torch has loaded, so both use the same threads.
-_FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fno-strict-aliasing", "-fopenmp")
+_FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fopenmp")
 # A program may look at the place of an optional last tensor.
 _ABSENT = (0,) * 5
 
@@ -74,7 +74,10 @@ def _fields_of(tensor: torch.Tensor | None) -> tuple[int, ...]:
     """Those of `Tensor` in vectors.h."""
     if tensor is None:
         return _ABSENT
-    if tensor.dtype not in (torch.float32, torch.int64) or not tensor[:1].is_contiguous():
+    (rows, *sizes), (stride, *strides), width = tensor.shape, tensor.stride(), 1
+    is_dense = bool(sizes) or stride == 1
+    for size, step in zip(sizes[::-1], strides[::-1], strict=True):
+        is_dense, width = is_dense and (size == 1 or step == width), width * size
+    if tensor.dtype not in (torch.float32, torch.int64) or not is_dense:
         raise TypeError(f"a program cannot take {tensor.dtype} with the strides {tensor.stride()}")
-    rows = len(tensor)
-    return tensor.data_ptr(), rows, tensor.stride(0), tensor.numel() // rows, tensor.shape[-1]
+    return tensor.data_ptr(), rows, stride, width, tensor.shape[-1]

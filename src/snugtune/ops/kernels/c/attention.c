@@ -43,9 +43,14 @@ static Task new_task(const Tensor *t, const double *options, int is_backward) {
     return task;
 }
 
-INLINE void copy_padded(const Task *task, const float *from, float factor, float *to) {
-    FOR_VECTORS(at, count, task->room)
-        *(vec *)(to + at) = from && at < task->size ? load(from + at, task->size - at) * factor : all(0);
+// A head is a small piece of each row, so the processor cannot foresee the next task's reads by itself.
+INLINE void fetch_next_head(const Task *task, const float *place) { __builtin_prefetch(place + task->size, 0, 2); }
+
+INLINE void copy_padded(const Task *task, const float *from, float *to) {
+    FOR_VECTORS(at, count, task->room) {
+        if (from) fetch_next_head(task, from + at);
+        *(vec *)(to + at) = from && at < task->size ? load(from + at, task->size - at) : all(0);
+    }
 }
 
 static void begin(Task *task, int64_t number) {
@@ -58,31 +63,54 @@ static void begin(Task *task, int64_t number) {
         for (int side = K; side <= V; side++) {
             const float *from =
                 key < example.keys ? row_of(t[side], task->key_rows[key]) + task->key_head * task->size : 0;
-            copy_padded(task, from, 1, (side == K ? task->k : task->v) + key * task->room);
+            copy_padded(task, from, (side == K ? task->k : task->v) + key * task->room);
         }
     }
     // Reversed, so that it runs along the queries.
     const float *bias = row_of(t[BIAS], task->head % MAX(1, t[BIAS].rows));
-    for (int64_t at = 0; at < t[BIAS].width; at++) task->bias[at] = bias[t[BIAS].width - 1 - at];
+    int64_t zero = t[BIAS].width / 2;
+    for (int64_t back = 1 - example.keys; bias && back < example.keys; back++)
+        task->bias[zero + back] = bias[zero - back];
+}
+
+INLINE float *head_of(const Task *task, Tensor tensor, int64_t query) {
+    return row_of(tensor, task->example.first_query + query) + task->head * task->size;
 }
 
 // This head of a block of queries, as rows if `rows` is given, and always transposed.
 static void take(const Task *task, Tensor from, int64_t first, int count, float factor, float *rows,
                  float *transposed) {
-    for (int64_t at = 0; at < task->room; at++)
-        *(vec *)(transposed + at * QUERIES + (count - 1) / LANES * LANES) = all(0);
-    memset(transposed + task->size * QUERIES, 0, 4 * (task->room - task->size) * QUERIES);
-    for (int query = 0; query < count; query++) {
-        const float *x = row_of(from, task->example.first_query + first + query) + task->head * task->size;
-        if (rows) copy_padded(task, x, factor, rows + query * task->room);
-        for (int64_t at = 0; at < task->size; at++) transposed[at * QUERIES + query] = x[at] * factor;
+    for (int start = 0; start < count; start += LANES) {
+        FOR_VECTORS(at, left, task->room) {
+            vec square[LANES];
+#pragma GCC unroll 16
+            for (int n = 0; n < LANES; n++) {
+                const float *x = head_of(task, from, first + MIN(start + n, count - 1)) + at;
+                fetch_next_head(task, x);
+                square[n] = start + n < count && at < task->size ? load(x, task->size - at) * factor : all(0);
+                if (rows) *(vec *)(rows + (start + n) * task->room + at) = square[n];
+            }
+            transpose(square);
+#pragma GCC unroll 16
+            for (int n = 0; n < LANES; n++) *(vec *)(transposed + (at + n) * QUERIES + start) = square[n];
+        }
     }
 }
 
 static void give(const Task *task, const float *transposed, const float *factors, int64_t first, int count, Tensor to) {
-    for (int query = 0; query < count; query++) {
-        float *y = row_of(to, task->example.first_query + first + query) + task->head * task->size;
-        for (int64_t at = 0; at < task->size; at++) y[at] = transposed[at * QUERIES + query] * factors[query];
+    for (int start = 0; start < count; start += LANES) {
+        FOR_VECTORS(at, left, task->size) {
+            vec square[LANES];
+#pragma GCC unroll 16
+            for (int n = 0; n < LANES; n++)
+                square[n] = *(vec *)(transposed + (at + n) * QUERIES + start) * *(vec *)(factors + start);
+            transpose(square);
+            for (int n = 0; n < MIN(LANES, count - start); n++) {
+                float *y = head_of(task, to, first + start + n) + at;
+                fetch_next_head(task, y);
+                store(y, left, square[n]);
+            }
+        }
     }
 }
 
@@ -157,9 +185,12 @@ static void backward(const Task *task, int64_t first, int count, const Tensor *o
     for (int query = 0; query < QUERIES; query++) sums[query] = -HIDDEN, scales[query] = task->scale;
     for (int query = 0; query < count; query++) {
         int64_t row = task->example.first_query + first + query;
-        const float *mixed = row_of(out, row) + task->head * task->size;
+        const float *mixed = head_of(task, out, first + query);
         vec products = {0};
-        FOR_VECTORS(at, left, task->size) products += load(mixed + at, left) * *(vec *)(task->dout + query * room + at);
+        FOR_VECTORS(at, left, task->size) {
+            fetch_next_head(task, mixed + at);
+            products += load(mixed + at, left) * *(vec *)(task->dout + query * room + at);
+        }
         sums[query] = row_of(log_sums, row)[task->head], alongs[query] = sum_of(products);
     }
     seen_keys(task, first, count, &start, &end);
@@ -202,10 +233,17 @@ static void give_keys(const Task *task, int adds) {
         for (int side = 0; side < 2; side++) {
             float *to = row_of(task->t[FIRST_OTHER + 4 + side], task->key_rows[key]) + task->key_head * task->size;
             const float *from = (side ? task->dv : task->dk) + key * task->room;
-            FOR_VECTORS(at, count, task->size)
+            FOR_VECTORS(at, count, task->size) {
+                fetch_next_head(task, to + at);
                 store(to + at, count, *(const vec *)(from + at) + (adds ? load(to + at, count) : all(0)));
+            }
         }
     }
+}
+
+// With examples enough for every thread, each takes whole ones, whose heads lie side by side.
+static int tasks_at_once(const Task *task, int threads) {
+    return task->t[EXAMPLES].rows >= 4 * threads ? task->heads : 1;
 }
 
 PROGRAM(attention) {
@@ -213,7 +251,7 @@ PROGRAM(attention) {
 #pragma omp parallel num_threads(threads) reduction(| : has_failed)
     {
         Task task = new_task(t, options, 0);
-#pragma omp for schedule(dynamic)
+#pragma omp for schedule(dynamic, tasks_at_once(&task, threads))
         for (int64_t number = 0; number < t[EXAMPLES].rows * task.heads; number++) {
             if ((has_failed = !task.memory)) continue;
             begin(&task, number);
@@ -244,7 +282,7 @@ PROGRAM(attention_backward) {
                 give_keys(&task, 1);
             }
         } else {
-#pragma omp for schedule(dynamic)
+#pragma omp for schedule(dynamic, tasks_at_once(&task, threads))
             for (int64_t number = 0; number < tasks; number++) {
                 if ((has_failed = !task.memory)) continue;
                 all_backward(&task, number);

@@ -21,3 +21,4 @@ PROGRAM(norm_backward) {
     }
     return 0;
 }
+

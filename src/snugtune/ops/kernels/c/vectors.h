@@ -60,13 +60,31 @@ INLINE void store(float *to, int64_t count, vec value) {
 
 INLINE vec lane_numbers(void) {
     vec numbers = {0};
+#pragma GCC unroll 16
     for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
     return numbers;
 }
 
+// In place, of as many vectors as each has lanes. Each round interleaves the first half of them with the second.
+INLINE void transpose(vec *square) {
+    ivec low, high;
+#pragma GCC unroll 16
+    for (int lane = 0; lane < LANES; lane++)
+        low[lane] = lane / 2 + lane % 2 * LANES, high[lane] = low[lane] + LANES / 2;
+#pragma GCC unroll 4
+    for (int round = 1; round < LANES; round *= 2) {
+        vec next[LANES];
+#pragma GCC unroll 16
+        for (int n = 0; n < LANES; n++)
+            next[n] = __builtin_shuffle(square[n / 2], square[n / 2 + LANES / 2], n % 2 ? high : low);
+        memcpy(square, next, sizeof next);
+    }
+}
+
 INLINE float sum_of(vec x) {
-    for (int half = LANES / 2; half; half /= 2)
-        for (int lane = 0; lane < half; lane++) x[lane] += x[lane + half];
+    ivec lanes = __builtin_convertvector(lane_numbers(), ivec);
+#pragma GCC unroll 4
+    for (int half = LANES / 2; half; half /= 2) x += __builtin_shuffle(x, lanes ^ half);
     return x[0];
 }
 
