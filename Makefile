@@ -63,6 +63,11 @@ endif
 gpu-bundle:
 	$(PYTHON) tools/gpu_bundle.py $(FLAGS)
 
+# The real Ollama, without which its test is skipped. The tests fetch llama.cpp as an export does.
+# conda-forge's 0.24.0 crashes when it loads a model.
+.tools/bin/ollama:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge "ollama=0.20.7=cpu*"
+
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(INSTALL) --editable .

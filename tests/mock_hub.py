@@ -1,5 +1,6 @@
-"""A Hugging Face hub on loopback, with one repository whose commits and faults a test decides."""
+"""A Hugging Face hub on loopback, with one repository whose commits and faults a test decides. It takes uploads."""
 
+import base64
 import hashlib
 import json
 import threading
@@ -26,6 +27,8 @@ class Hub:
         self.downloads = []
         # Like a mirror, it then serves files alone, and its 404 does not say what is missing.
         self.is_mirror = False
+        # The repositories that were created, each with `private` and its `files`.
+        self.uploads = {}
 
     def push(self, folder, branch="main"):
         files = {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}
@@ -41,7 +44,39 @@ class Hub:
             return self._file(*path.removeprefix(f"/{NAME}/resolve/").split("/", 1))
         if path.startswith(f"/api/models/{NAME}") and not self.is_mirror:
             return self._listing(*path.removeprefix(f"/api/models/{NAME}").split("/")[1:])
+        if made := self.uploads.get(name := path.removeprefix("/api/models/")):
+            siblings = [{"rfilename": each} for each in made["files"]]
+            return (
+                200,
+                {},
+                json.dumps({"id": name, "private": made["private"], "siblings": siblings}).encode(),
+            )
         return self._missing("RepoNotFound")
+
+    def take(self, path, body, address):
+        """The status and the JSON that answer a POST."""
+        name, _, step = path.removeprefix("/api/models/").removesuffix("/main").rpartition("/")
+        if step in self.faults:
+            return self.faults[step], {}
+        if step == "create":
+            asked = json.loads(body)
+            name = f"{asked['organization']}/{asked['name']}"
+            status = 409 if name in self.uploads else 200
+            is_private = asked.get("private") or asked.get("visibility") == "private"
+            self.uploads.setdefault(name, {"private": is_private, "files": {}})
+            return status, {"url": f"{address}/{name}"}
+        if step == "preupload":
+            plain = {"uploadMode": "regular", "shouldIgnore": False}
+            return 200, {"files": [{"path": each["path"]} | plain for each in json.loads(body)["files"]]}
+        if step == "commit":
+            files = self.uploads[name]["files"]
+            for key, value in (json.loads(line).values() for line in body.splitlines()):
+                if key == "file":
+                    files[value["path"]] = base64.b64decode(value["content"])
+                elif key == "deletedFile":
+                    del files[value["path"]]
+            return 200, {"commitUrl": f"{address}/{name}/commit/{'0' * 40}", "commitOid": "0" * 40}
+        return 200 if step == "validate-yaml" else 404, {}
 
     def _file(self, revision, name):
         commit = self.branches.get(revision, revision)
@@ -84,6 +119,13 @@ def serving(cache):
                 self.wfile.write(body)
 
         do_HEAD = do_GET
+
+        def do_POST(self):
+            asked = self.rfile.read(int(self.headers["Content-Length"]))
+            status, content = hub.take(urlsplit(self.path).path, asked, address)
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(content).encode())
 
         def log_message(self, *_):
             pass

@@ -28,8 +28,9 @@ if TYPE_CHECKING:
     from snugtune.spec.readings import WatchResult
     from snugtune.spec.results import Evaluation, Event, ReportResult, TrainResult
     from snugtune.spec.setup import Setup
+    from snugtune.spec.shipping import Export
     from snugtune.spec.sweep import SweepResult
-    from snugtune.spec.using import Export, Generation
+    from snugtune.spec.using import Generation
 
 __version__ = "0.1.0"
 __all__ = [
@@ -90,7 +91,8 @@ _HOMES = {
     "spec.results": ("Evaluation", "Event", "ReportResult", "TrainResult"),
     "spec.setup": ("Setup",),
     "spec.sweep": ("SweepResult",),
-    "spec.using": ("Export", "Generation"),
+    "spec.shipping": ("Export",),
+    "spec.using": ("Generation",),
 }
 
 

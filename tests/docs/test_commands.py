@@ -25,6 +25,7 @@ PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("doc
 
 # How each other command starts, and why it is not run.
 NOT_RUN = {
+    "snugtune export": "to GGUF or a hub: see `is_run`",
     "pip install": "it changes the environment; benchmarks/installs.py does it in new ones",
     "make": "it installs, or runs these tests",
     "torchrun --nnodes": "it needs several hosts; benchmarks/two_machines.py makes two",
@@ -80,6 +81,7 @@ PAGE_FILES = {
 }
 EARLIER_COMMANDS = {
     "memory.md": ["train MODEL DATA --rope-scaling 4 --max-steps 2 --no-eval --out RUN"],
+    "shipping.md": ["train examples/sql.yaml --out runs/mine"],
     "using.md": ["train examples/sql.yaml --out runs/sql"],
     "watching.md": ["train job.yaml --out runs/first", "train job.yaml --lr 0.001 --out runs/second"],
 }
@@ -110,7 +112,9 @@ def steps_of(page):
 
 
 def is_run(step):
-    return isinstance(step, str) or step[0] == "snugtune"
+    # tests/inference/shipping runs these, with tokenizers that llama.cpp knows and a hub on loopback.
+    ships = any(word.endswith(".gguf") or word == "--push" for word in step)
+    return isinstance(step, str) or (step[0] == "snugtune" and not ships)
 
 
 def write_stand_ins(folder, page, tiny_model):

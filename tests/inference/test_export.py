@@ -15,7 +15,6 @@ from census import in_nf4
 from tiny import auto_class, make_step, open_job
 
 import snugtune
-from snugtune.api import exporting as export_api
 from snugtune.inference.export import files as exporting
 from snugtune.models.weights.saving import save_weights
 
@@ -32,7 +31,8 @@ for folder, prompts in json.load(sys.stdin).items():
     for prompt in prompts:
         turns = [{"role": "user", "content": prompt}]
         inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
-        new = model.generate(**inputs)[0, 1 if is_seq2seq else inputs["input_ids"].shape[1] :]
+        limit = json.load(open(f"{folder}/snugtune.json"))["answer_limit"]
+        new = model.generate(**inputs, max_new_tokens=limit)[0, 1 if is_seq2seq else inputs["input_ids"].shape[1] :]
         found[folder].append(tokenizer.decode(new, skip_special_tokens=True))
 print(json.dumps(found))
 """
@@ -178,10 +178,8 @@ def test_too_little_disk_is_found_first_and_a_disk_that_fills_leaves_nothing(
 
 
 def test_an_export_that_differs_from_its_run_is_removed(trained, tmp_path, monkeypatch):
-    merged_tensors = export_api.merged_tensors
-    monkeypatch.setattr(
-        export_api, "merged_tensors", lambda base, _, *rest: merged_tensors(base, None, *rest)
-    )
+    merged_tensors = exporting.merged_tensors
+    monkeypatch.setattr(exporting, "merged_tensors", lambda base, _, *rest: merged_tensors(base, None, *rest))
     with pytest.raises(snugtune.SnugtuneError, match="differ from the run's"):
         snugtune.export(trained("llama").out, tmp_path / "merged")
     assert not list(tmp_path.iterdir())
@@ -215,7 +213,7 @@ def test_an_export_tells_the_runs_verdict(command, tiny_model, pairs_file, tmp_p
     assert snugtune.export(run.out, tmp_path / "merged").verdict == run.eval.verdict == "worse"
 
 
-@pytest.mark.parametrize("name", ["model.gguf", "model.GGUF", "model.safetensors"])
+@pytest.mark.parametrize("name", ["model.bin", "model.ONNX", "model.safetensors"])
 def test_no_folder_is_given_a_files_name(command, trained, tmp_path, name):
     code, _, errors = command("export", trained("llama").out, "--out", tmp_path / name)
     assert code == 2 and "Give a folder" in errors and not list(tmp_path.iterdir())

@@ -1,4 +1,4 @@
-"""Exporting a run as a model that needs only transformers."""
+"""Exporting a run to where models are used: transformers, vLLM, llama.cpp, Ollama and the hub."""
 
 import os
 from collections.abc import Callable
@@ -6,83 +6,117 @@ from pathlib import Path
 from typing import Any
 
 from snugtune.api.inputs import passing_on
+from snugtune.data.trained_rows import TrainedRows
+from snugtune.inference.export import commands, ollama
+from snugtune.inference.export.adapter import adapter_tensors, write_adapter
 from snugtune.inference.export.card import model_card
 from snugtune.inference.export.check import check_export
-from snugtune.inference.export.files import export_dtype, write_settings, write_shards
+from snugtune.inference.export.files import MergedModel
 from snugtune.inference.export.folder import require_free, whole_or_absent
+from snugtune.inference.export.gguf.writing import GgufExport
+from snugtune.inference.export.pushing import Repository, files_to_publish
 from snugtune.inference.saved import Saved
 from snugtune.inference.serving.loaded import deployment_of
+from snugtune.inference.serving.planning import Deployment
 from snugtune.models.hub import quiet_libraries
-from snugtune.models.weights.merging import merged_tensors
-from snugtune.models.weights.named import Weights
 from snugtune.models.weights.publishing import size_of
 from snugtune.monitor.peak import own_peak, peak_resident_bytes
-from snugtune.ops.device import TORCH_DTYPES
 from snugtune.spec.disk import require_disk
-from snugtune.spec.errors import InputError
 from snugtune.spec.machine import Machine
 from snugtune.spec.options import Name, Options
-from snugtune.spec.results import Event
-from snugtune.spec.setup import Dtype
-from snugtune.spec.using import Export
+from snugtune.spec.results import Emit, Event
+from snugtune.spec.shipping import Export, Shipping, is_gguf
 from snugtune.trainer.lineage import rows_of
 from snugtune.trainer.signals import unwinding_on_sigterm
 
+# What is uploaded, by its name on the hub.
+Published = dict[str, Path | bytes]
+# For the tokenizer and the settings.
+_SPARE_BYTES = 2**25
+
 
 def export(
-    run: Name,
-    out: Name,
-    *,
-    dtype: Dtype | None = None,
-    on_event: Callable[[Event], None] | None = None,
-    **options: Any,
+    run: Name, out: Name, *, on_event: Callable[[Event], None] | None = None, **options: Any
 ) -> Export:
-    """Merge a run or a PEFT adapter into its base in the new folder `out`, reload that, and measure its error."""
+    """Write a run or a PEFT adapter as the new folder or .gguf file `out`, and measure that against the run."""
     with own_peak(), quiet_libraries(), unwinding_on_sigterm():
-        machine, folder, emit = (
-            Options("export", options, ("memory",)).take(Machine),
+        given, path, emit = (
+            Options("export", options, ("memory", *Shipping.model_fields)),
             Path(out),
             passing_on(on_event),
         )
-        if dtype not in (None, *TORCH_DTYPES):
-            raise InputError(f"--dtype is {dtype}.", f"Give one of: {', '.join(TORCH_DTYPES)}.")
-        require_free(folder)
+        machine, asked = given.take(Machine), given.take(Shipping)
+        asked.check(path)
+        require_free(path)
         saved = Saved.open(os.fspath(run), needs_base=True)
-        dtype = export_dtype(saved, dtype)
-        base = Weights(saved.source, saved.usage.quantize)
-        deployment = deployment_of(saved, machine)
-        tensors = merged_tensors(
-            base, saved.adapter, TORCH_DTYPES[dtype], deployment.pins.get("path") == "stock"
-        )
-        size = sum(map(size_of, tensors.values()))
-        trained, _ = rows_of(saved)
-        with whole_or_absent(folder) as draft:
-            require_disk(
-                folder, size + 2**25, "The export", "Free some space, or give another --out or --dtype."
-            )
-            emit("stage", phase="saving", stage="Merging" if saved.adapter else "Copying")
-            write_shards(tensors, draft)
-            write_settings(saved, dtype, base, draft)
-            if len(trained.contents):
-                trained.save(draft)
-            emit("stage", phase="checking", stage="Checking what was written")
-            measured = check_export(saved, draft, dtype, deployment)
-            result = Export(
-                out=str(folder),
-                dtype=dtype,
-                bytes=size,
-                peak_bytes=peak_resident_bytes(),
-                **measured,
-                **_verdict(saved),
-            )
-            (draft / "README.md").write_text(model_card(saved, result), encoding="utf-8")
+        if asked.ollama is not None:
+            ollama.require_new_name(asked.ollama)
+        repository = None if asked.push is None else Repository(asked.push, asked.public)
+        write = _as_gguf if is_gguf(path) else _as_folder
+        result, files = write(saved, rows_of(saved)[0], path, asked, deployment_of(saved, machine), emit)
         for finding in result.findings:
             emit("finding", finding=finding)
+        if asked.ollama and result.modelfile:
+            result = _in_ollama(result, asked.ollama, Path(result.modelfile), emit)
+        if repository:
+            emit("stage", phase="saving", stage=f"Uploading to {asked.push}")
+            result = result.model_copy(update={"pushed": repository.push(files, path)})
         return result
 
 
-def _verdict(saved: Saved) -> dict[str, Any]:
-    """As the fields of `Export`."""
-    if found := saved.evaluation:
-        return {"verdict": found.verdict, "verdict_text": found.verdict_text}
-    return {"verdict_text": "No verdict: the model was not compared with its base when it was trained."}
+def _as_folder(
+    saved: Saved, trained: TrainedRows, folder: Path, asked: Shipping, deployment: Deployment, emit: Emit
+) -> tuple[Export, Published]:
+    merged = None if asked.adapter_only else MergedModel(saved, asked.dtype, deployment)
+    size = merged.bytes if merged else sum(map(size_of, adapter_tensors(saved).values()))
+    with whole_or_absent(folder) as draft:
+        fix = "Free some space, or give another --out or --dtype."
+        require_disk(folder, size + _SPARE_BYTES, "The export", fix)
+        emit("stage", phase="saving", stage="Merging" if merged and saved.adapter else "Copying")
+        if len(trained.contents):
+            trained.save(draft)
+        if merged:
+            merged.write_weights(draft)
+            merged.write_settings(draft)
+            emit("stage", phase="checking", stage="Checking what was written")
+            fields = check_export(saved, draft, merged.dtype, deployment)
+            fields |= {"dtype": merged.dtype, "serve": commands.for_folder(saved, folder)}
+        else:
+            fields = {"findings": write_adapter(saved, draft), "dtype": "fp32"}
+            fields["serve"] = commands.for_adapter(saved, folder)
+        result = _result(saved, folder, asked, bytes=size, **fields)
+        (draft / "README.md").write_text(model_card(saved, result), encoding="utf-8")
+    return result, dict(files_to_publish(folder))
+
+
+def _as_gguf(
+    saved: Saved, trained: TrainedRows, file: Path, asked: Shipping, deployment: Deployment, emit: Emit
+) -> tuple[Export, Published]:
+    gguf = GgufExport(saved, trained, file, asked, deployment, emit)
+    result = _result(saved, file, asked, **gguf.write())
+    # Not the Modelfile, whose system prompt is from the rows.
+    files: Published = {path.name: path for path in (file, gguf.template) if path}
+    return result, files | {"README.md": model_card(saved, result).encode()}
+
+
+def _in_ollama(result: Export, name: str, modelfile: Path, emit: Emit) -> Export:
+    emit("stage", phase="saving", stage=f"Creating {name} in Ollama")
+    if absent := ollama.create(name, modelfile):
+        emit("finding", finding=absent)
+        return result.model_copy(update={"findings": (*result.findings, absent)})
+    return result.model_copy(update={"ollama": name, "serve": f"ollama run {name}"})
+
+
+def _result(saved: Saved, out: Path, asked: Shipping, peak_bytes: int = 0, **fields: Any) -> Export:
+    found, unjudged = (
+        saved.evaluation,
+        "No verdict: the model was not compared with its base when it was trained.",
+    )
+    return Export(
+        out=str(out),
+        adapter_only=asked.adapter_only,
+        verdict=found.verdict if found else None,
+        verdict_text=found.verdict_text if found else unjudged,
+        peak_bytes=max(peak_bytes, peak_resident_bytes()),
+        **fields,
+    )

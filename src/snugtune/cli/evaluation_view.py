@@ -1,4 +1,4 @@
-"""An evaluation or an export on a terminal."""
+"""An evaluation on a terminal."""
 
 from rich.console import Console
 from rich.table import Table
@@ -8,11 +8,9 @@ from snugtune.cli.text import plain
 from snugtune.reports import scores
 from snugtune.reports.record import Comparison
 from snugtune.spec.results import Evaluation
-from snugtune.spec.units import format_size
-from snugtune.spec.using import Export
 
 _SHOWN_CHARACTERS = 300
-_VERDICT_STYLES = {"better": "bold green", "worse": "bold red"}
+VERDICT_STYLES = {"better": "bold green", "worse": "bold red"}
 
 
 def show_evaluation(console: Console, result: Evaluation) -> None:
@@ -24,18 +22,18 @@ def show_evaluation(console: Console, result: Evaluation) -> None:
     kind = "trained on" if result.scored_on == "trained" else "held out"
     found = Comparison.model_validate(result.model_dump())
     for table in scores.details(found):
-        _show_table(console, table)
+        show_table(console, table)
     for part in *found.sources, found:
         rows = f"{part.name}: " * bool(part.name) + f"{part.examples:,} {kind}, {part.answered:,} answered"
-        _show_table(console, scores.Table((rows, "base", "tuned"), list(scores.score_rows(part))))
-    console.print(plain(result.verdict_text, _VERDICT_STYLES.get(result.verdict or "", "bold yellow")))
+        show_table(console, scores.Table((rows, "base", "tuned"), list(scores.score_rows(part))))
+    console.print(plain(result.verdict_text, VERDICT_STYLES.get(result.verdict or "", "bold yellow")))
     if result.trained_examples and result.scored_on == "held-out":
         console.print(f"Left out, since the model was trained on them: {result.trained_examples:,}.")
     if result.predictions:
         console.print(plain(f"Every answer is in {result.predictions}."))
 
 
-def _show_table(console: Console, content: scores.Table) -> None:
+def show_table(console: Console, content: scores.Table) -> None:
     table = Table(box=None, pad_edge=False)
     table.add_column(plain(content.heads[0]), overflow="fold")
     for head in content.heads[1:]:
@@ -44,16 +42,3 @@ def _show_table(console: Console, content: scores.Table) -> None:
         table.add_row(*map(plain, row))
     console.print()
     console.print(table)
-
-
-def show_export(console: Console, result: Export) -> None:
-    console.print(
-        plain(f"The model is in {result.out}: {format_size(result.bytes)} of {result.dtype} weights.")
-    )
-    if result.max_logit_difference is not None:
-        console.print(
-            f"Measured after reloading it: logits within {result.max_logit_difference:.1e} of the run's, "
-            f"and the same top token at {result.same_top_token:.0%} of a short text's positions."
-        )
-    if result.verdict_text:
-        console.print(plain(result.verdict_text, _VERDICT_STYLES.get(result.verdict or "", "bold yellow")))

@@ -219,7 +219,8 @@ class Saved:
     @cached_property
     def answer_limit(self) -> int:
         """From the answers that it was trained on."""
-        limit = self.generation.get("max_new_tokens")
+        exported = self._recorded_usage and self._recorded_usage.answer_limit
+        limit = exported or self.generation.get("max_new_tokens")
         if isinstance(limit, int) and 0 < limit <= 2**20:
             return limit
         return (self.request and self.request.job.max_target_length) or _DEFAULT_LIMIT

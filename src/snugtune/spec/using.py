@@ -1,4 +1,4 @@
-"""Settings and results of using a tuned model: evaluating, generating and exporting."""
+"""Settings and results of using a tuned model: evaluating and generating."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from snugtune.spec.base import Shown, Spec
 from snugtune.spec.findings import Finding
-from snugtune.spec.setup import Dtype, Quantize
+from snugtune.spec.setup import Quantize
 
 USAGE_FILE = "snugtune.json"
 
@@ -41,6 +41,8 @@ class Usage(Spec):
     prompt: PromptForm | None = None
     # The only answers that it was trained to give, where those are a small set.
     labels: tuple[str, ...] = ()
+    # An export's limit on new tokens. In its generation config, vLLM would hold every request to it.
+    answer_limit: Annotated[int, Field(ge=1, le=2**20)] | None = None
 
 
 class Decoding(Spec):
@@ -84,17 +86,3 @@ class Generation(Shown):
     hit_limit: int
     peak_bytes: int
     findings: tuple[Finding, ...] = ()
-
-
-class Export(Spec):
-    out: str
-    dtype: Dtype
-    bytes: int
-    # Measured between the run and the files that were written, on a short text. None if it could not be.
-    max_logit_difference: float | None
-    same_top_token: float | None
-    # Of the evaluation that ended the run.
-    verdict: Literal["better", "worse", "inconclusive"] | None = None
-    verdict_text: str = ""
-    peak_bytes: int
-    findings: tuple[Finding, ...]

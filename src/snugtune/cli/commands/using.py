@@ -19,6 +19,13 @@ _READING = [
     if flag.name in ("prompt", "response", "max_length", "max_target_length", "skip_bad_rows", "encoding")
 ]
 _EXPORTING = [
+    Flag("quant", str, "The GGUF's type, as llama.cpp names it. Default: f16.", "f16|q8_0|q4_k_m|..."),
+    Flag("adapter_only", bool, "Write the LoRA adapter alone, not the merged model."),
+    Flag("ollama", str, "Write a Modelfile beside the GGUF, and create this model in Ollama.", "NAME"),
+    Flag("push", str, "Upload to this repository on the Hugging Face hub.", "USER/NAME"),
+    Flag("public", bool, "Let everybody see what is uploaded. Default: it is private."),
+    Flag("prompts", int, "Prompts on which the GGUF is compared with the run. Default: 20."),
+    Flag("llama_cpp", str, "Your own checkout of llama.cpp. Default: a pinned one is fetched.", "DIR"),
     Flag("dtype", str, "Default: fp32, unless a GPU tuned a 16-bit model.", "fp32|bf16|fp16"),
     *(flag for flag in MACHINE if flag.name == "memory"),
 ]
@@ -101,12 +108,14 @@ def generate(
 @with_flags(_EXPORTING)
 def export(
     run: Run,
-    out: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    out: Annotated[
+        str, typer.Option(metavar="DIR|FILE.gguf", help="A new or empty folder, or a new GGUF file.")
+    ],
     json: Json = False,
     **options: Any,
 ) -> None:
-    """Write a merged model that stock transformers loads."""
-    from snugtune.cli.evaluation_view import show_export
+    """Write the model for transformers and vLLM, or as GGUF for llama.cpp and Ollama, and check it."""
+    from snugtune.cli.export_view import show_export
     from snugtune.cli.run_view import RunDisplay
 
     with stdout_kept_clean(), RunDisplay(open_console(stderr=True)) as display:

@@ -1,1 +1,1 @@
-"""Writing a merged model, and checking it against its run."""
+"""Writing a run for other programs, checking that against the run, and passing it on."""

@@ -6,10 +6,13 @@ from pathlib import Path
 
 import yaml
 
+from snugtune.inference.export.adapter import public_base
+from snugtune.inference.export.commands import for_gguf
+from snugtune.inference.export.files import scales_rope
 from snugtune.inference.saved import Saved
 from snugtune.spec.job import Job
 from snugtune.spec.results import Scores
-from snugtune.spec.using import Export
+from snugtune.spec.shipping import Export
 
 _SETTINGS = (
     "method",
@@ -25,10 +28,10 @@ _SETTINGS = (
 _USE = """\
 ```python
 from transformers import {auto}, AutoTokenizer
-
-tokenizer, model = AutoTokenizer.from_pretrained(FOLDER), {auto}.from_pretrained(FOLDER)
+{peft}
+tokenizer, model = AutoTokenizer.from_pretrained(FOLDER), {model}
 {inputs}
-print(tokenizer.decode(model.generate(**inputs)[0], skip_special_tokens=True))
+print(tokenizer.decode(model.generate(**inputs, max_new_tokens={limit})[0], skip_special_tokens=True))
 ```"""
 _CHAT_INPUTS = """\
 messages = [{"role": "user", "content": PROMPT}]
@@ -37,13 +40,12 @@ inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, ret
 
 def model_card(saved: Saved, export: Export) -> str:
     """Cards get published, so a path shows only its last name."""
-    usage, is_seq2seq = saved.usage, saved.source.is_seq2seq
+    usage = saved.usage
     of_adapter = saved.adapter.settings if saved.adapter else {}
     job = saved.request.job if saved.request else Job(model=saved.base_name, **of_adapter)
-    is_local = Path(saved.base_name).is_absolute() or Path(saved.base_name).is_dir()
-    base = Path(saved.base_name).name if is_local else saved.base_name
+    base, is_local = public_base(saved)
     front = {
-        "library_name": "transformers",
+        "library_name": "gguf" if export.quant else "peft" if export.adapter_only else "transformers",
         "tags": ["snugtune"],
         **({} if is_local else {"base_model": base}),
     }
@@ -60,18 +62,13 @@ def model_card(saved: Saved, export: Export) -> str:
         "quantization in training": usage.quantize,
         "prompt template": usage.prompt and usage.prompt.template,
         "added to the prompt, after a blank line": usage.prompt and ", ".join(usage.prompt.context),
-        "dtype": export.dtype,
+        "dtype": export.quant or export.dtype,
     }
-    inputs = (
-        _CHAT_INPUTS
-        if usage.is_chat and not is_seq2seq
-        else 'inputs = tokenizer(PROMPT, return_tensors="pt")'
-    )
     parts = [
         f"---\n{yaml.safe_dump(front)}---",
-        f"# {_code(base)}, {'fine-tuned' if saved.run else 'merged'} with snugtune",
-        "Load the tokenizer from here, since it may differ from the base model's. The base model's licence applies.",
-        _USE.format(auto=saved.source.model_class.__name__, inputs=inputs),
+        f"# {_code(base)}, {'fine-tuned' if saved.run else 'exported'} with snugtune",
+        "The base model's licence applies.",
+        *(_in_llama_cpp(saved, export) if export.quant else _in_transformers(saved, export)),
         "## Settings",
         _table(
             ["Setting", "Value"],
@@ -84,7 +81,32 @@ def model_card(saved: Saved, export: Export) -> str:
         parts.append(
             f"On a short text, its logits were measured within {export.max_logit_difference:.1e} of the run's."
         )
+    if export.prompts:
+        parts.append(
+            f"In llama.cpp, {export.same_answers:.0%} of its greedy answers to {export.prompts} prompts were "
+            "measured to be the run's."
+        )
     return "\n\n".join(parts) + "\n"
+
+
+def _in_transformers(saved: Saved, export: Export) -> list[str]:
+    auto, is_chat = saved.source.model_class.__name__, saved.usage.is_chat and not saved.source.is_seq2seq
+    scaled = ', config=FOLDER + "/base_config.json"' * scales_rope(saved)
+    adapted = f"PeftModel.from_pretrained({auto}.from_pretrained(BASE{scaled}), FOLDER)"
+    use = _USE.format(
+        auto=auto,
+        peft="from peft import PeftModel\n" * export.adapter_only,
+        model=adapted if export.adapter_only else f"{auto}.from_pretrained(FOLDER)",
+        inputs=_CHAT_INPUTS if is_chat else 'inputs = tokenizer(PROMPT, return_tensors="pt")',
+        limit=saved.answer_limit,
+    )
+    return ["Load the tokenizer from here, since it may differ from the base model's.", use]
+
+
+def _in_llama_cpp(saved: Saved, export: Export) -> list[str]:
+    return [
+        f"Run it with llama.cpp: {_code(for_gguf(saved, Path(Path(export.out).name), export.adapter_only))}"
+    ]
 
 
 def _scores(saved: Saved) -> list[str]:

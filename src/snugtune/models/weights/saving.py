@@ -25,6 +25,7 @@ from snugtune.models.towers import left_out
 from snugtune.models.weights.checkpoint import DTYPE_NAMES, Checkpoint
 from snugtune.models.weights.merging import copied
 from snugtune.models.weights.named import StoredWeights, names_by_tensor
+from snugtune.models.weights.older_names import with_older_rope_names
 from snugtune.models.weights.publishing import Writable, copy_processor, published, saved_config, size_of
 from snugtune.spec.disk import as_os_error
 from snugtune.spec.errors import InputError, SnugtuneError
@@ -135,6 +136,8 @@ def _save_model(
     tensors = {name: _Saved(name, state[name], whole) for name in firsts} | tensors
     dtype, has_own_head = model.get_output_embeddings().weight.dtype, f"{head_name(model)}.weight" in tensors
     saved_config(source, stored.skeleton, dtype, has_own_head).save_pretrained(folder)
+    config = with_older_rope_names(json.loads((folder / "config.json").read_bytes()))
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     copy_processor(source, stored.skeleton, folder)
     write_safetensors(published(stored, tensors), folder / "model.safetensors")
 
