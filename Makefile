@@ -7,8 +7,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # The emulator needs a CUDA 13 build. On a P40 or a V100, run the scripts with the build that the README names.
 CUDA_TORCH := torch==2.14.1
 CORE_TESTS := tests/step/test_parity.py tests/step/test_optimizers.py tests/models/test_loading.py \
-	tests/commands/test_interface.py tests/commands/test_released_model.py tests/inference/test_decoding.py \
-	tests/inference/test_scores.py tests/data/reading/test_tables.py tests/report/test_page.py
+	tests/cli/test_interface.py tests/trainer/test_released_model.py tests/inference/test_decoding.py \
+	tests/inference/test_scores.py tests/data/reading/test_tables.py tests/reports/test_page.py
 
 # Tests start many interpreters, and each would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE

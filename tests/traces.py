@@ -9,7 +9,7 @@ from snugtune.spec.plan import Plan
 from snugtune.spec.readings import GpuReading, Reading
 from snugtune.spec.results import Event
 
-RELEASED = Path(__file__).parent / "commands/released/format-1"
+RELEASED = Path(__file__).parent / "trainer/released/format-1"
 MIB = 2**20
 TOKENS_A_STEP = 1000
 # A laptop's card at its ease, and spilling: 82 W falls to 65 W, and steps take half as long again.

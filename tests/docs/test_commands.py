@@ -112,7 +112,7 @@ def steps_of(page):
 
 
 def is_run(step):
-    # tests/inference/shipping runs these, with tokenizers that llama.cpp knows and a hub on loopback.
+    # tests/inference/export runs these, with tokenizers that llama.cpp knows and a hub on loopback.
     ships = any(word.endswith(".gguf") or word == "--push" for word in step)
     return isinstance(step, str) or (step[0] == "snugtune" and not ships)
 

@@ -12,7 +12,7 @@ import snugtune
 from snugtune.reports.log import logged_events
 from snugtune.spec.request import Request
 
-RELEASED = Path(__file__).with_name("released")
+RELEASED = Path(__file__).parents[1] / "trainer/released"
 
 
 def test_public_names():
