@@ -27,6 +27,9 @@ PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("doc
 NOT_RUN = {
     "snugtune export": "to GGUF or a hub: see `is_run`",
     "pip install": "it changes the environment; benchmarks/installs.py does it in new ones",
+    "python3 -m venv": "it makes an environment",
+    "source": "it enters that environment",
+    "ollama run": "it needs an export to GGUF",
     "make": "it installs, or runs these tests",
     "torchrun --nnodes": "it needs several hosts; benchmarks/two_machines.py makes two",
     "tensorboard": "it serves until it is stopped",
@@ -45,6 +48,7 @@ MODELS = {
     "HuggingFaceTB/SmolLM2-135M": "llama",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "llama",
     "Qwen/Qwen3-8B": "llama",
+    "Qwen/Qwen3.5-9B": "llama",
     "meta-llama/Llama-2-7b-hf": "llama",
     "stabilityai/stablelm-2-1_6b": "stablelm",
 }
@@ -57,7 +61,6 @@ model = get_peft_model(AutoModelForCausalLM.from_pretrained("MODEL"), LoraConfig
 Trainer(model, TrainingArguments("out", max_steps=2), train_dataset=rows).train()
 """
 FILES = {
-    "my_old_script.py": SCRIPT,
     "train.py": SCRIPT,
     "notebook.ipynb": json.dumps({"nbformat": 4, "cells": [{"cell_type": "code", "source": SCRIPT}]}),
     "ds_config.json": json.dumps({"zero_optimization": {"stage": 2}}),
