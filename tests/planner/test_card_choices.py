@@ -136,7 +136,7 @@ def test_graphs_say_where_they_cannot_apply(shaped):
         assert words in why_not(Setup(cuda_graphs=True, **pins), problem)
     for trait, words in [
         ("has_experts", "expert"),
-        ("has_mixers", "causal models"),
+        ("has_mixers", "no recurrent"),
         ("has_idle_parameters", "every"),
     ]:
         vars(other := replace(problem))["traits"] = replace(problem.traits, **{trait: True})

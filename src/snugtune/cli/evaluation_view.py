@@ -30,7 +30,7 @@ def show_evaluation(console: Console, result: Evaluation) -> None:
     if result.trained_examples and result.scored_on == "held-out":
         console.print(f"Left out, since the model was trained on them: {result.trained_examples:,}.")
     if result.predictions:
-        console.print(plain(f"Every answer is in {result.predictions}."))
+        console.print(plain(f"The answers are saved in {result.predictions}."))
 
 
 def show_table(console: Console, content: scores.Table) -> None:

@@ -82,7 +82,7 @@ class HeldOut:
             message = f"The model was trained on {count:,} of the {total:,} examples, so those are left out."
             result = result._noting(message)
         if alike := int((np.isin(rows.column("opening"), trained.openings) & (rows.windows() == 0)).sum()):
-            message = f"Trained rows open with the same prompt as {counted(alike, 'scored example')}."
+            message = f"Training rows begin with the same prompt as {counted(alike, 'scored example')}."
             result = result._noting(f"{message} Scores on them may be too good.")
         return result
 
@@ -126,7 +126,9 @@ def read_held_out(job: Job, tokenizer: PreTrainedTokenizerBase, model: ModelFact
     check_token(tokenizer, model, store.largest_id)
     for finding in (Finding(**each) for each in store.notes["findings"]):
         if finding.code == "lossy-tokenizer":
-            finding = finding.model_copy(update={"fix": "Train with such rows, so that they get tokens."})
+            finding = finding.model_copy(
+                update={"fix": "Add training rows that have these characters, so that they get tokens."}
+            )
         findings.append(finding)
     require_examples(store, part, findings)
     limits = choose_limits(job, model, [store.table])

@@ -171,7 +171,7 @@ def prepare(job: Job, model: ModelFacts, *, show: int = 0) -> Prepared:
         new_ids.add(end_id)
         message = (
             f"The chat template ends a turn with {encoder.decode([end_id])}, which is not among the "
-            "model's own end tokens. Its row is trained beside the adapter, and generation stops there."
+            "model's own end tokens. The model is trained to write it, and generation stops there."
         )
         findings.append(Finding(code="untrained-end-token", severity="note", message=message))
 

@@ -174,7 +174,7 @@ def _stock_network(
             peft.inject_adapter_in_model(settings, model, low_cpu_mem_usage=True)
         except ValueError as error:
             fix = f"Give --targets with fewer of: {', '.join(job.targets or ())}"
-            raise InputError(f"PEFT cannot adapt this model so: {error}", fix) from error
+            raise InputError(f"PEFT cannot add these adapters to this model: {error}", fix) from error
         for name, module in model.named_modules():
             if hasattr(module, "lora_A"):
                 down, up = module.lora_A["default"], module.lora_B["default"]

@@ -52,5 +52,5 @@ def finding_of(error: BaseException) -> Finding:
     while error.__context__ is not None and "previous error during capture" in str(error):
         error = error.__context__
     cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
-    fix = "The work goes on without them, and is slower. To plan so, add: --set cuda_graphs=false"
+    fix = "The work goes on without them, and is slower. To start without them next time, add: --set cuda_graphs=false"
     return Finding(code="graphs-failed", severity="warning", message=f"CUDA graphs failed: {cause}", fix=fix)

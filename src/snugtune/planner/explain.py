@@ -215,7 +215,9 @@ def _why_passed_over(rival: Setup, gain: float, chosen: Setup, search: Search) -
     """For a rival that seems to fit. `gain` is the share of the time that it would save."""
     start = _start(rival, search)
     if start in search.missed:
-        return "seems to fit, but setups like it did not when they were checked in full"
+        return (
+            "fits by a rough estimate, but similar setups did not when they were traced with all their layers"
+        )
     if gain <= -_SAME_TIME:
         return f"takes {-gain:.0%} longer"
     # A dtype that the search ruled out beforehand has no variant.

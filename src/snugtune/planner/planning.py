@@ -45,7 +45,7 @@ def _plan_again(problem: Problem, setup: Setup) -> Plan | None:
     search = Search(shared)
     if not (same := search.pricer.exact(setup)).fits:
         return None
-    reason = "The setup is that of the run that wrote the job file, and it still fits."
+    reason = "The job file records the setup of an earlier run, which still fits and is used again."
     return _plan(same, search).model_copy(update={"reasons": (reason,), "rejected": ()})
 
 
@@ -91,7 +91,7 @@ def plan_leaner(problem: Problem, plan: Plan) -> Plan | None:
         hardware = shared.hardware.model_copy(update={"memory_bytes": was - cut})
         setup = Search(replace(shared, hardware=hardware)).best().setup
         if (leaner := pricer.exact(setup)).peak_tensor_bytes < 0.99 * plan.peak_tensor_bytes:
-            changes = {"reasons": ("The setup before it ran out of memory.",), "rejected": ()}
+            changes = {"reasons": ("This setup replaces one that ran out of memory.",), "rejected": ()}
             return _plan(leaner, Search(shared)).model_copy(update=changes)
     return None
 
@@ -102,7 +102,7 @@ def plan_wider(problem: Problem, plan: Plan) -> Plan | None:
         return None
     alike = learning_alike(problem, plan.setup.model_copy(update={"fp32_residual": True}))
     search = Search(alike.on(plan.setup.processes))
-    changes = {"reasons": ("The setup before it passed fp16's range.",), "rejected": ()}
+    changes = {"reasons": ("This setup replaces one that overflowed fp16.",), "rejected": ()}
     return _plan(best, search).model_copy(update=changes) if (best := search.best()).fits else None
 
 
@@ -133,7 +133,7 @@ def plan_blind(problem: Problem, why: str) -> Plan:
         "checkpointed_layers": problem.source.layer_count * problem.source.can_checkpoint,
     }
     setup = start.model_copy(update=cautious | problem.pins)
-    fix = "It runs one example at a time with checkpointing, and --memory cannot be promised."
+    fix = "It trains one example at a time with gradient checkpointing, and may exceed --memory."
     untraceable = Finding(code="untraceable", severity="warning", message=why, fix=fix)
     return _bare_plan(setup, problem).model_copy(
         update={"findings": (untraceable, *notes.findings(setup, problem))}

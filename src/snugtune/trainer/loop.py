@@ -63,7 +63,7 @@ def _likely_cause(engine: Engine, state: RunState) -> str:
     job, setup, losses = engine.network.runtime.job, engine.network.runtime.setup, state.losses
     has_risen = len(losses) > 1 and losses[-1] > 1.5 * statistics.median(losses[: len(losses) // 2])
     if setup.dtype == "fp16" and not has_risen:
-        return "Most likely a value passed fp16's range. Add: --set dtype=fp32"
+        return "Most likely a value overflowed fp16. Add: --set dtype=fp32"
     if not losses:
         return "Nothing had been learned yet, so most likely the model's weights are damaged."
     rise = f"The loss had risen from {losses[0]:.3g} to {losses[-1]:.3g}. " if has_risen else ""

@@ -114,7 +114,7 @@ class Worker:
         setup = self._order.plan.setup
         if setup.compile and COMPILER.failure:
             self._tell_once("compile-failed", f"torch.compile failed: {COMPILER.failure}", "compile=false")
-        if setup.kernels != "plain" and KERNELS.failure:
+        if (setup.kernels != "plain" or setup.attention == "c") and KERNELS.failure:
             self._tell_once("kernel-failed", f"A fused kernel failed: {KERNELS.failure}", "kernels=plain")
         if setup.mixer == "fla" and FLA.failure:
             self._tell_once("fla-failed", f"flash-linear-attention failed: {FLA.failure}", "mixer=plain")
@@ -122,7 +122,9 @@ class Worker:
     def _tell_once(self, code: str, failure: str, pin: str) -> None:
         if code not in self._told:
             self._told.add(code)
-            fix = f"The run goes on without it, and is slower. To plan so, add: --set {pin}"
+            fix = (
+                f"The run goes on without it, and is slower. To start without it next time, add: --set {pin}"
+            )
             self._emit("finding", finding=Finding(code=code, severity="warning", message=failure, fix=fix))
 
     def _load(self, device: Device) -> Engine:

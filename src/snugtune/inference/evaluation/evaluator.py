@@ -275,9 +275,14 @@ class Evaluator:
             )
             self._note("losses-not-comparable", "note", message)
         if result.answered < (asked := len(self._held_out.questions)):
-            message = f"The loss covers every row, and the scores of answers cover {result.answered:,} of {asked:,}."
+            message = (
+                f"The loss covers every row, but only {result.answered:,} of {asked:,} had answers scored."
+            )
             self._note(
-                "some-rows-answered", "note", message, f"For all, run `snugtune eval` with --answers {asked}."
+                "some-rows-answered",
+                "note",
+                message,
+                f"To score all, run `snugtune eval` with --answers {asked}.",
             )
         if cut := result.tuned.hit_limit:
             message = (

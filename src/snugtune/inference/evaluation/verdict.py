@@ -81,7 +81,7 @@ def judge(loss: Comparison | None, answers: Comparison | None, is_repaired: bool
     chosen, other = (answers, loss) if goes_by_answers else (loss, answers)
     if chosen is None:
         why = (
-            "each has a repaired token, which makes the losses unlike"
+            "each has a token that the base model never saw, so the losses cannot be compared"
             if is_repaired
             else "none has a good answer"
         )

@@ -192,9 +192,9 @@ def _shortcuts(setup: Setup, problem: Problem) -> Iterator[str]:
     if setup.kernels != "plain" and (reason := why_no_kernels(setup, problem)):
         yield reason
     if setup.shards_weights and (setup.hold_weights or setup.recompute_elementwise):
-        yield "hold_weights and recompute_elementwise use a weight outside its call, where a shard is not whole"
+        yield "hold_weights and recompute_elementwise need whole weights, and this engine shards them"
     if setup.shared_prefix and not problem.traits.attends_only:
-        yield "a prefix is shared only where causal attention alone links the tokens"
+        yield "a shared prefix needs a packed causal model with no recurrent or convolutional layers"
     if setup.mixer == "fla" and (reason := why_no_fla_here(setup, problem)):
         yield reason
     if setup.shared_prefix > problem.workload.shared_prefix:
@@ -224,7 +224,7 @@ def why_no_c(setup: Setup, problem: Problem) -> str | None:
 
 def why_no_fla_here(setup: Setup, problem: Problem) -> str | None:
     if not (problem.traits.has_delta_rule and setup.path != "stock" and setup.dtype != "fp32"):
-        return "flash-linear-attention is for a gated delta rule of ours, in 16 bits"
+        return "flash-linear-attention needs 16 bits, and a model with a gated delta rule on the fast path"
     return next(why_no_fla(problem.hardware), None)
 
 
@@ -232,7 +232,7 @@ def why_not_joined(setup: Setup, problem: Problem) -> str | None:
     if problem.job.method != "lora" or setup.shards_weights:
         return "only frozen weights that are not sharded can be joined"
     if setup.quantize != "none" and problem.hardware.kind != "cuda":
-        return "quantized layers are joined to save launches, and so only on a card"
+        return "joining quantized layers saves time only on a GPU"
     return None
 
 
@@ -272,4 +272,4 @@ def _graphs(setup: Setup, problem: Problem) -> Iterator[str]:
         yield "CUDA graphs need every batch to pass through every parameter"
     is_packed_decoder = traits.attends_only and traits.needs and not problem.source.is_seq2seq
     if not (is_packed_decoder or problem.source.config.model_type in T5_TYPES):
-        yield "CUDA graphs are for T5, and for causal models in which our attention alone links the tokens"
+        yield "CUDA graphs need T5, or a packed causal model with no recurrent or convolutional layers"
