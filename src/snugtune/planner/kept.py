@@ -2,8 +2,9 @@
 
 import contextlib
 import datetime
-import hashlib
 import logging
+import os
+import shutil
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from snugtune.machine.catalogue import catalogue
 from snugtune.machine.libraries import FLOORS, why_missing
 from snugtune.planner import cache
 from snugtune.spec.collector import importing
+from snugtune.spec.disk import file_digest
 from snugtune.spec.hardware import Rates
 from snugtune.spec.job import Job
 from snugtune.spec.machine import Machine
@@ -121,7 +123,7 @@ def _model(job: Job) -> list[Any] | None:
     configs = [folder / "config.json", *folder.glob("generation_config.json")]
     # What a quantized model's files hold can change its plan.
     sizes = sorted((path.name, path.stat().st_size) for path in folder.glob("*.safetensors"))
-    return [*map(_digest, configs), sizes]
+    return [*map(file_digest, configs), sizes]
 
 
 def _data(job: Job) -> list[Any] | None:
@@ -136,7 +138,7 @@ def _data(job: Job) -> list[Any] | None:
     files += [path for path in beside if path.is_file() and path.suffix not in _WEIGHTS]
     # Some chat templates write the date.
     return [
-        *((path.name, _digest(path)) for path in files),
+        *((path.name, file_digest(path)) for path in files),
         cache.version_of("tokenizers"),
         datetime.date.today(),
     ]
@@ -152,13 +154,10 @@ def _here(machine: Machine) -> tuple[list[Any], _Room, Rates]:
         ((hardware, rates),) = machines_of(machine)
     # A card's free memory does not drift, so any change in it gives a new plan.
     drifting = {"ram_bytes"} | ({"memory_bytes"} if hardware.kind != "cuda" else set())
-    facts = [hardware.model_dump(exclude=drifting), rates.model_dump(), why_no_compiler(hardware)]
+    # The C compiler is only looked for, since building a CPU's kernels takes seconds.
+    compilers = why_no_compiler(hardware), shutil.which(os.environ.get("CC", "gcc"))
+    facts = [hardware.model_dump(exclude=drifting), rates.model_dump(), *compilers]
     return facts, _Room(hardware.memory_bytes, hardware.ram_bytes or 0, resident), rates
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from snugtune.planner.cost.estimate import Estimate
 from snugtune.planner.cost.pricing import Pricer
 from snugtune.planner.machines import at_present_pace
 from snugtune.planner.problem import Problem
+from snugtune.planner.rivals import rivals
 from snugtune.planner.search.graphing import graphed_if_repaid
 from snugtune.planner.search.limits import why_not
 from snugtune.planner.search.remedies import at_length, length_ceiling, longest_fitting, remedies
@@ -175,7 +176,7 @@ def _plan(chosen: Estimate, search: Search) -> Plan:
     problem = search.problem
     explained = {
         "reasons": (*notes.of_objective(chosen, problem), *explain.reasons(chosen, search)),
-        "rejected": tuple(explain.rivals(chosen, search)),
+        "rejected": tuple(rivals(chosen, search)),
         "findings": (
             *notes.findings(chosen.setup, problem),
             *notes.unpriced(chosen),

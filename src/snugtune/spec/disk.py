@@ -1,7 +1,8 @@
-"""Writing files that survive a crash, and looking at a place before writing there."""
+"""Writing files that survive a crash, telling whether one has changed, and looking at a place before writing there."""
 
 import contextlib
 import errno
+import hashlib
 import os
 import re
 import shutil
@@ -63,3 +64,8 @@ def require_disk(path: Path, needed: int, purpose: str, fix: str) -> None:
         raise InputError(
             f"{purpose} needs {format_size(needed)} in {path}, where {format_size(free)} is free.", fix
         )
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

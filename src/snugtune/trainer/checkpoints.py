@@ -1,6 +1,5 @@
 """A run's checkpoints. Each gets its name only once it is whole, and is verified before it is used."""
 
-import hashlib
 import json
 import os
 import re
@@ -12,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from snugtune.spec.disk import flush_to_disk, replace_file
+from snugtune.spec.disk import file_digest, flush_to_disk, replace_file
 from snugtune.spec.errors import InputError, SnugtuneError
 from snugtune.spec.findings import Finding
 from snugtune.step.engines.group import Fetch
@@ -41,7 +40,7 @@ class Checkpoints:
             for number, batch in enumerate(_batched(tensors)):
                 save_file(batch, partial / f"tensors-{number:05d}.safetensors")
             (partial / "state.json").write_text(state.model_dump_json(), encoding="utf-8")
-            digests = {file.name: _digest(file) for file in sorted(partial.iterdir())}
+            digests = {file.name: file_digest(file) for file in sorted(partial.iterdir())}
             manifest = {"format_version": FORMAT_VERSION, "sha256": digests}
             (partial / "manifest.json").write_text(json.dumps(manifest, indent=2), encoding="utf-8")
             for path in (*partial.iterdir(), partial):
@@ -124,7 +123,7 @@ class Checkpoints:
                 raise InputError(f"{folder} was written by a later snugtune.", "Upgrade snugtune.")
             digests = manifest["sha256"]
             has_all = {"manifest.json", "state.json", *digests} == {"manifest.json", *_own_files(folder)}
-            return has_all and all(_digest(folder / file) == digests[file] for file in only or digests)
+            return has_all and all(file_digest(folder / file) == digests[file] for file in only or digests)
         except (OSError, ValueError, KeyError, TypeError):
             return False
 
@@ -152,11 +151,6 @@ def _batched(tensors: dict[str, Fetch]) -> Iterator[dict[str, Tensor]]:
             batch, size = {}, 0
     if batch:
         yield batch
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _remove(folder: Path) -> None:

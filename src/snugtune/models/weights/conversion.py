@@ -72,7 +72,7 @@ class NameMap:
     """Worked out from names and shapes alone."""
 
     def __init__(self, skeleton: Any, checkpoint: Checkpoint) -> None:
-        self._skeleton, self._checkpoint = skeleton, checkpoint
+        self._checkpoint = checkpoint
         self._transforms = get_model_conversion_mapping(skeleton)
         # By the model's names.
         self.renamed: dict[str, Entry] = {}

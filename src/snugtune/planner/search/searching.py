@@ -75,6 +75,13 @@ class Search:
         checked = (self._checked(each.start, each.estimate) for each in self.candidates)
         return next(filter(None, checked), None) or self._next_best() or self._exact(self.leanest().setup)
 
+    def variant_of(self, setup: Setup) -> Setup:
+        """The variant that a setup came from."""
+        starts = (each.setup for each in self.variants)
+        return next(
+            (each for each in starts if not each.differences(setup).keys() & set(VARIANT_FIELDS)), setup
+        )
+
     def in_nf4(self, setup: Setup) -> Estimate | None:
         """Roughly, the best that a setup's variant does with its frozen weights in NF4, if that can run and fits."""
         fields = {name: getattr(setup, name) for name in VARIANT_FIELDS} | {"quantize": "nf4"}
