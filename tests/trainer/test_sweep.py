@@ -1,6 +1,7 @@
 """`sweep` and `--lr auto`."""
 
 import json
+import math
 import sys
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from snugtune.models.source import ModelSource
 from snugtune.spec.request import Request
 from snugtune.trainer import worker
 from snugtune.trainer.sweeping import judging
+from snugtune.trainer.sweeping.field import Runner
 from snugtune.trainer.sweeping.ledger import Entry, Ledger, Score
 
 ROWS = [{"prompt": f"Count from {n}.", "completion": f"{n} {n + 1}"} for n in range(80)]
@@ -97,6 +99,40 @@ def test_lr_auto_leaves_an_ordinary_run_with_the_rate_that_won(command, tiny_mod
     assert command("train", tiny_model("llama"), pairs_file, *flags, "--resume")[:2] == (0, output)
 
 
+def test_each_trial_has_the_dropout_that_it_tries(tiny_model, tmp_path):
+    job = JOB | {"max_steps": 2, "eval": False}
+    result = snugtune.sweep(tiny_model("flan-t5"), ROWS, {"dropout": [0.5, 0]}, out=tmp_path / "out", **job)
+    assert result.trials[0].loss != result.trials[1].loss
+
+
+@pytest.mark.slow
+def test_a_stopped_trial_wins_if_those_ahead_of_it_fail_also_after_a_cut(tiny_model, tmp_path, monkeypatch):
+    advanced, cuts = [], [(2, 0.5)]
+
+    def advance(runner, share, *_):
+        advanced.append((lr := runner.problem.job.lr, share))
+        if (lr, share) in cuts:
+            cuts.clear()
+            raise Cut
+        return Score(step=1, blocks=[(lr if share < 0.5 else math.inf, 1)])
+
+    monkeypatch.setattr(Runner, "advance", advance)
+    given, job = (tiny_model("llama"), ROWS, {"lr": [1, 2, 3]}), JOB | {"max_steps": 1, "eval": False}
+    with pytest.raises(Cut):
+        snugtune.sweep(*given, out=tmp_path, **job)
+    with pytest.raises(snugtune.InputError, match="None has finished"):
+        snugtune.train(tmp_path, resume=True)
+    result = snugtune.sweep(*given, out=tmp_path, resume=True, **job)
+    assert advanced[3:] == [(1, 0.5), (2, 0.5), (2, 0.5)] and result.best == {"lr": 3}
+
+
+def test_a_sweeps_folder_is_no_run_and_points_to_its_winner(swept):
+    for use in snugtune.load, snugtune.evaluate, snugtune.report:
+        with pytest.raises(snugtune.InputError, match="holds a sweep") as raised:
+            use(Path(swept[0].out).parent)
+        assert raised.value.fix.endswith(swept[0].out)
+
+
 def test_a_rival_is_within_noise_only_if_the_rows_cannot_tell_it_apart(tmp_path):
     random = np.random.default_rng(0)
     rows, noise = random.uniform(5, 50, 24), random.normal(0, 1, 24)
@@ -118,6 +154,7 @@ def test_a_rival_is_within_noise_only_if_the_rows_cannot_tell_it_apart(tmp_path)
         (["--try", "lr=,"], "has no values"),
         (["--try", "lr=1e-3,fast"], "--try lr"),
         (["--try", "rnak=1,2"], "Did you mean rank"),
+        (["--try", "learning_rate=1,2"], "called lr"),
         (["--try", "max-length=8,16"], "not be comparable"),
         (["--try", "lr=1,2", "--lr", "1"], "both set it"),
         (["--try", "lr=1,2", "--try", "lr=3"], "both set it"),

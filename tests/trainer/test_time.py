@@ -13,6 +13,7 @@ from spoiling import Cut
 import snugtune
 from snugtune.spec import clock
 from snugtune.spec.job import Job
+from snugtune.spec.request import Request
 from snugtune.spec.units import parse_duration
 from snugtune.step.engines.group import Group
 from snugtune.step.recipe import learning_rate, resized_learning_rate
@@ -80,6 +81,26 @@ def test_the_evaluation_takes_only_the_rows_that_there_is_time_for(tiny_model, t
     result = snugtune.train(tiny_model("llama"), rows, time="0.001s", out=tmp_path, **job)
     assert (result.steps, result.eval.examples, result.eval.answered) == (1, 32, 0)
     assert "some-rows-scored" in [each.code for each in result.findings]
+
+
+def test_a_metric_gets_some_answers_however_short_the_time(tiny_model, pairs_file, tmp_path, now):
+    job = {"held_out": 12, "max_steps": 1, "metric": lambda answer, expected: 1}
+    result = snugtune.train(tiny_model("llama"), pairs_file, time="0.001s", out=tmp_path, **job)
+    assert (result.eval.answered, result.eval.tuned.metrics) == (8, {"lambda": 1})
+
+
+@pytest.mark.parametrize(
+    ("lines", "limits"),
+    [
+        ("epochs: 2", (2, None)),
+        ("epochs: 2\ntime: 60\nresized: {0: 9}", (2, None)),
+        ("max_steps: 9\nresized: {0: 9}", (None, None)),
+    ],
+)
+def test_the_flag_keeps_the_limits_that_a_user_wrote_in_a_job_file(tmp_path, lines, limits):
+    (tmp_path / "job.yaml").write_text(f"model: any\n{lines}\n")
+    job = Request.of(tmp_path / "job.yaml", {"time": "1min"}).job
+    assert (job.epochs, job.max_steps) == limits
 
 
 @pytest.mark.parametrize("steps", [1, 3, 200])

@@ -42,7 +42,7 @@ def new_plan(request: Request, examples: int | None, longest: bool, is_paced: bo
             if prepared and not longest and (limits := limits_that_fit(job, problem, made)):
                 kept = prepare(shorter := job.model_copy(update=limits), source.facts)
                 made = make_plan(problems(shorter, kept)[number])
-            made = sized_to_time(problem, made, kept, request.answers).plan
+            made = sized_to_time(problem, made, kept, request).plan
             of_limits = check_limits(
                 problem.job.model_copy(update={"max_length": made.max_length}), source.facts
             )

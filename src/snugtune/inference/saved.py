@@ -25,6 +25,7 @@ from snugtune.spec.hub import cached_commits, fetch, resolve_commit
 from snugtune.spec.job import Job
 from snugtune.spec.request import Request
 from snugtune.spec.results import Evaluation
+from snugtune.spec.sweep import refuse_sweep_folder
 from snugtune.spec.using import USAGE_FILE, PromptForm, Usage
 
 _DEFAULT_LIMIT = 256
@@ -49,7 +50,7 @@ class Saved:
     @classmethod
     def open(cls, name: str, needs_base: bool = False, revision: str | None = None) -> "Saved":
         """`revision` is that of `name` if it is on the hub, and else that of an adapter's base."""
-        path = Path(name)
+        refuse_sweep_folder(path := Path(name))
         is_runs_model = path.absolute().name == "model" and (path.absolute().parent / "job.yaml").is_file()
         run = path if (path / "job.yaml").is_file() else path.absolute().parent if is_runs_model else None
         if needs_base and run is None and not (path / CONFIG_FILE).is_file():

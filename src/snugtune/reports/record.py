@@ -12,6 +12,7 @@ from snugtune.spec.findings import Finding, gravest_first
 from snugtune.spec.plan import Plan
 from snugtune.spec.request import Request
 from snugtune.spec.results import LabelScores
+from snugtune.spec.sweep import refuse_sweep_folder
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -69,6 +70,7 @@ class Run:
 
 
 def read_run(folder: Path, name: str) -> Run:
+    refuse_sweep_folder(folder)
     try:
         if not (folder / "job.yaml").is_file() or not (folder / "plan.json").is_file():
             problem = "has no job.yaml and plan.json" if folder.is_dir() else "is not a folder"

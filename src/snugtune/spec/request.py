@@ -77,7 +77,7 @@ class Request:
                 "Remove that line, and add to the command: --metric FILE.py:FUNCTION",
             )
         earlier = saved.pop("setup", None)
-        saved = _without_superseded(saved, given)
+        saved = _without_superseded(saved, given, is_of_a_run=bool(earlier or saved.get("resized")))
         settings = {key: value for key, value in (saved | given).items() if value is not None}
         if isinstance(saved.get("set"), dict) and isinstance(given.get("set"), dict):
             settings["set"] = saved["set"] | given["set"]
@@ -139,9 +139,12 @@ def _trackers(given: Any, place: str) -> tuple[str, ...]:
     return names
 
 
-def _without_superseded(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+def _without_superseded(saved: dict[str, Any], given: dict[str, Any], is_of_a_run: bool) -> dict[str, Any]:
     usual = {name: each.default for name, each in (Job.model_fields | Machine.model_fields).items()} | saved
     changed = [key for key in _SUPERSEDES if key in given and given[key] != usual[key]]
+    if "time" in changed and (saved.get("time") or not is_of_a_run):
+        # The user wrote these epochs or steps, so they stay as limits. Only those that a run settled give way.
+        changed.remove("time")
     dropped = {name for key in changed for name in _SUPERSEDES[key]}
     if (
         saved.get("drop_long") == "all"

@@ -2,13 +2,16 @@
 
 import itertools
 import math
+import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from snugtune.spec.base import Shown, Spec
-from snugtune.spec.errors import InputError, did_you_mean
+from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 from snugtune.spec.options import validated
+from snugtune.spec.other_names import hint_for
 from snugtune.spec.results import TrainResult
 
 # These change neither a step's memory nor its time.
@@ -22,6 +25,7 @@ _MAY_BE_TRIED = (
     *("method", "targets", "expert_rank", "freeze_embeddings", "optimizer", "quantize"),
 )
 _MOST_TRIALS = 64
+LEDGER_FILE = "sweep.json"
 _EXAMPLE = "Write it as KEY=A,B, such as --try lr=1e-4,1e-3."
 
 # Each setting with its checked values.
@@ -76,7 +80,7 @@ def checked_tries(given: Any, options: Mapping[str, Any]) -> Tries:
             why = "trials would not be comparable" if key in Job.model_fields else "there is no such setting"
             raise InputError(
                 f"--try cannot vary {flag[:60]}: {why}.",
-                f"{did_you_mean(key, _MAY_BE_TRIED)}It takes: {', '.join(_MAY_BE_TRIED).replace('_', '-')}.",
+                f"{hint_for(key, _MAY_BE_TRIED)}It takes: {', '.join(_MAY_BE_TRIED).replace('_', '-')}.",
             )
         if key in tries or options.get(key) is not None:
             other = "another --try" if key in tries else f"--{flag}"
@@ -108,6 +112,21 @@ def settings_text(settings: Mapping[str, Any]) -> str:
         return f"{value:g}" if isinstance(value, float) else str(value).lower()
 
     return " ".join(f"{key.replace('_', '-')}={shown(value)}" for key, value in settings.items())
+
+
+def refuse_sweep_folder(folder: Path) -> None:
+    """Where a run is asked for. With `--lr auto`, a folder becomes a run once a rate has won."""
+    if any(os.path.lexists(folder / name) for name in ("job.yaml", "config.json")):
+        return
+    for sweep in folder, folder / "sweep":
+        if os.path.lexists(sweep / LEDGER_FILE) and any(sweep.glob("trial-*/job.yaml")):
+            finished = " or ".join(sorted(str(each.parent) for each in sweep.glob("trial-*/model")))
+            raise InputError(
+                f"{folder} holds a sweep, and each of its trials is a run of its own.",
+                f"Give the one that has finished: {finished}"
+                if finished
+                else "None has finished. Give the command that began it again, with --resume.",
+            )
 
 
 def _pairs(given: Any) -> Iterable[tuple[str, list[Any]]]:

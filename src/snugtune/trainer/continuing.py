@@ -13,6 +13,7 @@ from snugtune.models.source import ModelSource
 from snugtune.planner.defaults import with_model_defaults
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
+from snugtune.spec.sweep import refuse_sweep_folder
 
 
 def open_model(job: Job, checks_base: bool = False) -> tuple[Job, ModelSource]:
@@ -26,6 +27,7 @@ def open_model(job: Job, checks_base: bool = False) -> tuple[Job, ModelSource]:
 
 def from_earlier_run(job: Job, checks_base: bool = False) -> Job:
     """MODEL may be a run folder. The job then takes what the run settled and it does not name itself."""
+    refuse_sweep_folder(Path(job.model))
     is_run = any((Path(job.model) / name).is_file() for name in ("job.yaml", CONFIG_FILE))
     if not is_run and job.adapter is None:
         return job

@@ -37,7 +37,9 @@ def loading_seconds(problem: Problem) -> float:
     return problem.source.parameter_count * DTYPE_BYTES[problem.source.saved_dtype] / problem.rates.disk_bytes
 
 
-def plan_ending(problem: Problem, plan: Plan, data: Prepared | None, answers: int | None) -> Ending:
+def plan_ending(
+    problem: Problem, plan: Plan, data: Prepared | None, answers: int | None, has_metric: bool
+) -> Ending:
     """A count of `answers` that the user gave is kept, whatever it takes."""
     job, sizes = problem.job, problem.workload.held_out
     fixed = _SAVING_SECONDS + (plan.disk_bytes or 0) / problem.rates.disk_bytes
@@ -55,8 +57,9 @@ def plan_ending(problem: Problem, plan: Plan, data: Prepared | None, answers: in
     rows = most(len(sizes), lambda count: count * row_seconds + answering(min(count, wanted)))
     rows = min(len(sizes), max(rows, _FEWEST_SCORED, answers or 0))
     if answers is None and usual:
-        affordable = most(min(rows, wanted), answering)
-        answers = affordable if affordable >= min(FEWEST_ROWS, wanted) else 0
+        affordable, fewest = most(min(rows, wanted), answering), min(FEWEST_ROWS, wanted)
+        # A metric or a reward that the user asked for has nothing to score without answers.
+        answers = affordable if affordable >= fewest else fewest if has_metric or job.reward else 0
     return Ending(fixed + rows * row_seconds + answering(min(rows, answers or 0)), answers, rows)
 
 

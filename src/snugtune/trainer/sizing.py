@@ -14,6 +14,7 @@ from snugtune.spec.clock import elapsed_seconds
 from snugtune.spec.findings import Finding
 from snugtune.spec.job import MOST_STEPS, Job
 from snugtune.spec.plan import Plan
+from snugtune.spec.request import Request
 from snugtune.spec.units import format_duration
 from snugtune.trainer.ending import loading_seconds, plan_ending
 from snugtune.trainer.feeds.preferences import STRETCH
@@ -37,15 +38,15 @@ def sized_to_time(
     problem: Problem,
     plan: Plan,
     data: Prepared | None,
-    answers: int | None,
+    request: Request,
     spent_seconds: float | None = None,
     runs: float = 1.0,
 ) -> Sized:
     """A run that has `spent_seconds` behind it keeps its steps. A sweep shares the time among so many `runs`."""
     job = problem.job
     if job.time is None or not plan.fits:
-        return Sized(problem, plan, answers)
-    ending, answers, rows = plan_ending(problem, plan, data, answers)
+        return Sized(problem, plan, request.answers)
+    ending, answers, rows = plan_ending(problem, plan, data, request.answers, bool(request.metric))
     left = job.time - elapsed_seconds(spent_seconds or 0)
     most = MOST_STEPS
     if job.epochs or job.max_steps:

@@ -108,7 +108,7 @@ def _train_in(
             trained, stamp = data.added_to(seen_before, problem.job), stamp_of(data)
             plan = planned(problem, data, None, emit)
         problem, plan, answers, deadline, most_rows = sized_to_time(
-            problem, plan, data, request.answers, point.spent_seconds
+            problem, plan, data, request, point.spent_seconds
         )
         request = replace(request, answers=answers)
         _announce(plan, data, emit)

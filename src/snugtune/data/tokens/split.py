@@ -54,9 +54,9 @@ def rows_to_set_aside(trained: NDArray[np.int64], table: NDArray[Any], job: Job)
         rows = distinct[held_out_rows(table[distinct], alike, "the data", [])]
     if not len(rows):
         raise InputError(
-            f"The {len(distinct):,} training examples are too few or too much alike to set {job.set_aside:,} "
+            f"The training examples ({len(distinct):,}) are too few or too much alike to set {job.set_aside:,} "
             "of them aside, which a sweep needs to choose on.",
-            "Give a lower --set-aside, or more data.",
+            "Give more data." if job.set_aside == 1 else "Give a lower --set-aside, or more data.",
         )
     return rows
 

@@ -41,6 +41,8 @@ from snugtune.trainer.training import planned
 
 # Rows set aside: this share of the examples that a run takes, within these counts and this share of the data.
 _SHARE_OF_RUN, _FEWEST_ROWS, _MOST_ROWS, _MOST_OF_DATA = 0.04, 48, 480, 0.2
+# One model, by its own dropout, which is part of its config.
+Sources = dict[float | None, ModelSource]
 
 
 @dataclass
@@ -88,9 +90,10 @@ class Runner:
 
 
 def line_up(
-    requests: list[Request], source: ModelSource, folder: Path, emit: Emit
+    requests: list[Request], sources: Sources, folder: Path, emit: Emit
 ) -> tuple[list[Runner], Prepared]:
     """All are planned before the model is loaded, since a plan counts the memory that is in use."""
+    source = next(iter(sources.values()))
     folders = [RunFolder(str(trial_folder(folder, number)), "") for number in range(len(requests))]
     earlier = [Request.of(each.path / "job.yaml", {}) if each.holds_run else None for each in folders]
     requests = [as_it_began(now, then) if then else now for now, then in zip(requests, earlier, strict=True)]
@@ -105,7 +108,7 @@ def line_up(
     first, machine = jobs[order[0]], requests[0].machine
 
     def problem_of(job: Job) -> Problem:
-        return state_problems(job.model_copy(update=common), machine, source, data)[0]
+        return state_problems(job.model_copy(update=common), machine, sources[job.dropout], data)[0]
 
     emit("stage", phase="reading", stage="Reading the data")
     data, common = prepare(first, source.facts), dict[str, Any]()
@@ -131,7 +134,7 @@ def line_up(
                 emit("plan", plan=plan)
                 raise DoesNotFitError(*why_nothing_fits(plan))
             runs, spent = cost_in_runs(len(jobs), is_timed=True), 0.0 if then else None
-            sized = sized_to_time(problem, plan, data, requests[number].answers, spent, runs)
+            sized = sized_to_time(problem, plan, data, requests[number], spent, runs)
             plans[shape] = plans[problem.job.model_dump_json(exclude=set(RECIPE_SETTINGS))] = sized
         sized = plans[shape]
         job = problem.job.model_copy(update={"resized": sized.problem.job.resized})

@@ -27,10 +27,17 @@ def cost_in_runs(trials: int, is_timed: bool) -> float:
 
 
 def ranked(ledger: Ledger, round_: int) -> list[int]:
-    """The sound trials that were scored in this round, best first."""
+    """The trials that were scored in this round, best first. One of them may have failed in a later round."""
     entries = ledger.entries
-    scored = [n for n, each in enumerate(entries) if len(each.scores) > round_ and each.failure is None]
+    scored = [n for n, each in enumerate(entries) if len(each.scores) > round_]
     return sorted(scored, key=lambda number: entries[number].scores[round_].loss)
+
+
+def best_sound(ledger: Ledger) -> list[int]:
+    """The best of the trials that came furthest without failing, or none."""
+    latest_first = reversed(range(max(len(each.scores) for each in ledger.entries)))
+    order = (number for round_ in latest_first for number in ranked(ledger, round_))
+    return [number for number in order if not ledger.entries[number].failure][:1]
 
 
 def trials_of(ledger: Ledger, folder: Path, winner_out: Path) -> tuple[Trial, ...]:

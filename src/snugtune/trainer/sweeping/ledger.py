@@ -9,9 +9,7 @@ from pydantic import BaseModel
 from snugtune.reports.record import read_checked
 from snugtune.spec.disk import replace_file
 from snugtune.spec.errors import InputError, SnugtuneError
-from snugtune.spec.sweep import settings_text
-
-LEDGER_FILE = "sweep.json"
+from snugtune.spec.sweep import LEDGER_FILE, settings_text
 
 
 class Score(BaseModel):

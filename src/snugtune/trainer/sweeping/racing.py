@@ -4,7 +4,6 @@ import math
 import shutil
 from pathlib import Path
 
-from snugtune.models.source import ModelSource
 from snugtune.spec.clock import elapsed_seconds
 from snugtune.spec.errors import OverflowedError, SnugtuneError
 from snugtune.spec.request import Request
@@ -12,8 +11,8 @@ from snugtune.spec.results import Emit
 from snugtune.spec.sweep import settings_text
 from snugtune.trainer.loop import UnsoundStepError
 from snugtune.trainer.run import fetch_base
-from snugtune.trainer.sweeping.field import line_up
-from snugtune.trainer.sweeping.judging import ranked, rounds
+from snugtune.trainer.sweeping.field import Sources, line_up
+from snugtune.trainer.sweeping.judging import best_sound, ranked, rounds
 from snugtune.trainer.sweeping.keeping import model_kept
 from snugtune.trainer.sweeping.ledger import Ledger
 
@@ -24,13 +23,13 @@ _LATEST_ROUND = 0.5
 def race(
     ledger: Ledger,
     requests: list[Request],
-    source: ModelSource,
+    sources: Sources,
     given_files: dict[str, Path],
     folder: Path,
     emit: Emit,
 ) -> None:
     """Goes on from what the ledger has, until it names a winner."""
-    runners, data = line_up(requests, source, folder, emit)
+    runners, data = line_up(requests, sources, folder, emit)
     entries, limit = ledger.entries, requests[0].job.time
     emit("plan", plan=runners[0].plan)
     for finding in data.report.findings:
@@ -68,10 +67,10 @@ def race(
                     stage = f"Round {round_ + 1} of {len(plan)}: {name} trains to {share:.0%} of its run"
                     emit("stage", phase="training", stage=stage)
                     advance(number, share)
-            if not (best := ranked(ledger, round_)):
-                failure = entries[field[0]].failure
-                raise SnugtuneError(f"Every trial that was left failed. {failure}", "Try lower rates.")
-            has_begun = any(len(each.scores) > round_ + 1 for each in entries)
+            # If all that were ahead have failed since, one that was stopped starts again.
+            if not (best := ranked(ledger, round_) or best_sound(ledger)):
+                raise SnugtuneError(f"Every trial failed. {entries[field[0]].failure}", "Try lower rates.")
+            has_begun = any(len(each.scores) + bool(each.failure) > round_ + 1 for each in entries)
             is_late = limit and elapsed_seconds() > _LATEST_ROUND * limit and not has_begun
             if is_over := round_ + 1 == len(plan) or len(best) == 1 or is_late:
                 ledger.winner = best[0]

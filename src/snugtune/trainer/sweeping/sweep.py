@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from snugtune.models.adapter import starting_source
 from snugtune.planner.defaults import rates_to_try
 from snugtune.reports.record import read_run
 from snugtune.spec.clock import clock_running
@@ -15,13 +16,13 @@ from snugtune.spec.findings import Finding
 from snugtune.spec.folder_lock import locked
 from snugtune.spec.request import Request
 from snugtune.spec.results import Emit, Event, TrainResult
-from snugtune.spec.sweep import SweepResult, Tries, grid_of, settings_text
+from snugtune.spec.sweep import LEDGER_FILE, SweepResult, Tries, grid_of, settings_text
 from snugtune.spec.torchrun import torchrun_place
 from snugtune.trainer.continuing import open_model
 from snugtune.trainer.folder import RunFolder
 from snugtune.trainer.signals import unwinding_on_sigterm
 from snugtune.trainer.sweeping.judging import trials_of, verdict_text
-from snugtune.trainer.sweeping.ledger import LEDGER_FILE, Ledger, trial_folder
+from snugtune.trainer.sweeping.ledger import Ledger, trial_folder
 from snugtune.trainer.sweeping.racing import race
 from snugtune.trainer.training import carry_out
 
@@ -80,7 +81,11 @@ def _sweep_in(
             ledger = Ledger.of(folder, grid, request.saving.resume)
             with clock_running(earlier_seconds=ledger.spent_seconds):
                 if ledger.winner is None:
-                    race(ledger, list(map(request_with, grid)), source, files, folder, emit)
+                    sources = {job.dropout: source} | {
+                        rate: starting_source(job.model_copy(update={"dropout": rate}))
+                        for rate in tries.get("dropout", ())
+                    }
+                    race(ledger, list(map(request_with, grid)), sources, files, folder, emit)
                 assert ledger.winner is not None
                 out, best = home or trial_folder(folder, ledger.winner), grid[ledger.winner]
                 if home:
