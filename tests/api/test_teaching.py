@@ -9,6 +9,7 @@ import torch
 
 import snugtune
 from snugtune.api.generation import Conversation
+from snugtune.api.live import LiveView
 from snugtune.reports.progress import Tracker
 from snugtune.spec.results import LabelScores, Sample
 from snugtune.spec.units import sizes_apart
@@ -33,6 +34,10 @@ def test_a_result_stands_for_its_run_and_runs_may_come_in_a_list(chat_run, tmp_p
         (lambda run: snugtune.evaluate(run.eval), "type Evaluation.*\n.*result of snugtune.train"),
         (lambda run: snugtune.report([]), "empty"),
         (lambda run: snugtune.generate(run, 7), "is a int"),
+        (lambda run: snugtune.generate(run), "There is no prompt"),
+        (lambda run: snugtune.evaluate(run, [ROW], eval_data=[ROW]), "both name the rows"),
+        (lambda run: snugtune.evaluate(run, eval_data=[{"prompt": "a"}]), "<eval_data>"),
+        (lambda run: snugtune.evaluate(run, [{"text": "A rowan."}], metric=lambda a, b: 1), "was not used"),
         (
             lambda run: snugtune.train(run, [ROW], learning_rate=1e-4),
             "learning_rate.\nHere that is called lr",
@@ -88,6 +93,15 @@ def test_progress_names_the_step_that_is_under_way(chat_run):
     ]:
         assert tracker.hear(snugtune.Event(kind=kind, time=0, step=step, tokens=tokens, train_seconds=1))
         assert tracker.figures[:2] == shown
+
+
+def test_each_trial_of_a_sweep_has_its_own_live_curve(monkeypatch):
+    monkeypatch.setattr(LiveView, "_draw", lambda _: None)
+    view = LiveView()
+    for loss in 1.0, 2.0:
+        view(snugtune.Event(kind="stage", time=0, phase="training", stage="Round 1"))
+        view(snugtune.Event(kind="step", time=0, step=1, loss=loss))
+    assert view.losses == [2.0]
 
 
 def test_sizes_that_differ_read_differently():

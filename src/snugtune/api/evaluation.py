@@ -54,6 +54,10 @@ def evaluate(
     `answers` is how many rows both models answer, by default all of `data`, and `out` is a new file for those answers.
     `metric` is a function of an answer and the expected answer, or its name as "FILE.py:FUNCTION", or a list of those.
     """
+    if data is None:
+        data = options.get("eval_data")
+    elif options.get("eval_data") is not None:
+        raise InputError("data and eval_data both name the rows to evaluate on.", "Leave one out.")
     with (
         on_the_whole_device(on_event) as on_event,
         own_peak(),

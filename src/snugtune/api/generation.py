@@ -37,19 +37,30 @@ _OPTIONS = (*_OF_AN_ANSWER, "tokenizer", "revision", "template_arg", "quantize",
 
 
 def generate(
-    model: Name, prompt: Prompt | Sequence[Prompt], *, on_text: OnText | None = None, **options: Any
+    model: Name,
+    prompt: Prompt | Sequence[Prompt] | None = None,
+    *,
+    on_text: OnText | None = None,
+    **options: Any,
 ) -> Generation:
     """Answer a prompt, or a list of them in batches. `model` is a run folder, a model's folder or a hub name.
 
     A prompt is text, the fields of the run's template as a dict, or `{"messages": [...]}`. `on_text` gets each
     new piece of a single prompt's answer.
     """
+    prompts = as_prompts(prompt)
     with Conversation(model, options) as conversation:
-        return conversation.answer([conversation.turns(each) for each in as_prompts(prompt)], on_text)
+        return conversation.answer([conversation.turns(each) for each in prompts], on_text)
 
 
 def as_prompts(given: Any) -> list[Any]:
     """A list of messages, each with its role, is one prompt."""
+    if given is None:
+        raise InputError(
+            "There is no prompt.",
+            'Give a text or a list of them, as in snugtune.generate(run, "Hello"). For a chat, use '
+            "snugtune.load(run).chat. For a model that takes token ids, use snugtune.load_stock(run).",
+        )
     if hasattr(given, "columns"):
         given = given.to_dict("records")
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):

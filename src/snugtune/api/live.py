@@ -51,8 +51,10 @@ class LiveView:
 
     def __call__(self, event: Event) -> None:
         if event.plan:
-            # A sweep trains several runs in one call.
-            self.tracker, self.losses, self.held_out = Tracker(), [], {}
+            self.tracker = Tracker()
+        if event.phase == "training":
+            # A sweep's trials take turns in one call, and each has a curve of its own.
+            self.losses, self.held_out = [], {}
         self.stage = event.stage or self.stage
         if event.phase in ("training", "evaluating"):
             self._has_saved = event.phase == "evaluating" and self.tracker.plan is not None

@@ -52,11 +52,15 @@ class LoadedModel:
         self.history: list[Message] = []
 
     def generate(
-        self, prompt: Prompt | Sequence[Prompt], *, on_text: OnText | None = None, **options: Any
+        self,
+        prompt: Prompt | Sequence[Prompt] | None = None,
+        *,
+        on_text: OnText | None = None,
+        **options: Any,
     ) -> Generation:
         """Answer a prompt, or a list of them in batches, as `snugtune.generate` does."""
-        asked = self._conversation.with_options(options)
-        return asked.answer([asked.turns(each) for each in as_prompts(prompt)], on_text)
+        prompts, asked = as_prompts(prompt), self._conversation.with_options(options)
+        return asked.answer([asked.turns(each) for each in prompts], on_text)
 
     def chat(
         self, message: Prompt | list[Message], *, on_text: OnText | None = None, **options: Any

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from snugtune.data.prepare import Prepared
+from snugtune.data.reading.rows import shown_name
 from snugtune.models.source import ModelSource
 from snugtune.models.weights.identity import what_changed
 from snugtune.planner.problem import Problem
@@ -149,7 +150,8 @@ def _require_same_run(earlier: Request, then: DataStamp | None, job: Job, now: D
             "; ".join([*counts, *changes.values()])
             or "the counts are the same, but the text or its order is not"
         )
-        message = f"The data in {', '.join(job.sources)} has changed since this run began: {difference}."
+        names = ", ".join(map(shown_name, job.sources))
+        message = f"The data in {names} has changed since this run began: {difference}."
         raise InputError(message, _KEEP_OR_START_ANEW.format("data") + _IF_UNCHANGED)
 
 

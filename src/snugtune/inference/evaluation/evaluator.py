@@ -199,6 +199,9 @@ class Evaluator:
 
     def _measured(self, models: list[Performance]) -> list[Performance]:
         """With the user's metrics. If one fails, the other scores and the answers are still worth having."""
+        if self._metrics and not self._questions:
+            fix = "It scores answers, so it needs held-out rows that have a prompt and an answer."
+            self._note("metric-failed", "error", "No row was answered, so --metric was not used.", fix)
         try:
             return [
                 replace(each, metrics=measure(self._metrics, self._questions, each.answers))
