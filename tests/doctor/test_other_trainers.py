@@ -33,6 +33,8 @@ net, tok = FastLanguageModel.from_pretrained("./none/llama")
 net = FastLanguageModel.get_peft_model(net, {})
 SFTTrainer(model=net, tokenizer=tok, args=SFTConfig({})).train()
 """
+TRL = "model_name_or_path: ./none/llama\nuse_peft: true\n"
+PAIRS = "DPOTrainer('./none/llama', None, {}, peft_config=LoraConfig())"
 
 
 def part(job, expected):
@@ -131,6 +133,28 @@ def part(job, expected):
             {"objective": "grpo", "generations": 6, "batch_size": 2, "max_length": 99},
         ),
         (f"It is slow. My config:\n\n```yaml{AXOLOTL}```\nWhy?", "post.md", {"rank": 12, "batch_size": 5}),
+        (f'import yaml\ntext = """{AXOLOTL}sequence_len: 99\n"""', "cell.py", {"rank": 12, "max_length": 99}),
+        (
+            "llamafactory-cli train --model_name_or_path ./none/llama --template x",
+            "run.sh",
+            {"rank": 8, "alpha": 16, "max_length": 2048},
+        ),
+        (
+            "torchrun --nproc_per_node 3 -m dpo --model_name_or_path=./none/llama --use_peft",
+            "run.sh",
+            {"objective": "dpo", "batch_size": 24},
+        ),
+        (AXOLOTL + "max_steps: 10000", "a.yml", {"warmup": 0.01}),
+        (TRL, "dpo.yaml", {"objective": "dpo", "lr": 1e-6}),
+        (TRL + "output_dir: sft-before-dpo", "t.yaml", {"objective": "sft"}),
+        (PAIRS.format("TrainingArguments('out')"), "t.py", {"lr": 5e-5, "beta": 0.1, "max_length": 1024}),
+        (PAIRS.format("DPOConfig(beta=0.4)"), "t.py", {"lr": 1e-6, "beta": 0.4}),
+        (UNSLOTH.format("", "").replace("SFT", "DPO"), "u.py", {"max_length": 1024}),
+        (UNSLOTH.format("", "max_length=1500").replace("SFT", "DPO"), "u.py", {"max_length": 1500}),
+        (UNSLOTH.format("", "max_length=4096"), "u.py", {"max_length": 2048}),
+        (AXOLOTL + "datasets: [{path: a/b, type: completion}]", "a.yml", {"response": "{text}"}),
+        (AXOLOTL + "datasets: [{path: a/b, type: completion, field: law}]", "a.yml", {"response": "{law}"}),
+        (AXOLOTL + "bf16: true\nfp16: true", "a.yml", {"rank": 12}),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 9 else "",
 )
@@ -201,14 +225,25 @@ def test_it_is_called_the_same_job_only_when_it_is(command, write, tmp_path):
             "u.py",
             "finetune_mlp_modules",
         ),
-        (UNSLOTH.format("", ""), "u.py", "the loss on the prompts"),
+        (UNSLOTH.format("max_seq_length=99", ""), "u.py", "the loss on the prompts"),
         (
             json.dumps({"base_model": "./none/x", "sequence_len": 9, "a\u2028lr: 9": 1}),
             "a.json",
             r"'a\u2028lr: 9'",
         ),
+        (AXOLOTL + "datasets: [{path: a/b, data_files: [part.json]}]", "a.yml", "datasets[0].data_files"),
+        (
+            TRL + "lora_target_modules: [q_proj]\nmax_target_length: 9\nassistant_only_loss: true",
+            "t.yaml",
+            "max_target_length",
+        ),
+        (
+            "DPOTrainer('./none/llama', train_dataset=load_dataset('a/b')['train_prefs'])",
+            "t.py",
+            "the choice of a split",
+        ),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_what_changes_the_training_is_listed(emit, write, text, name, differences):
     diagnosis, _ = emit(write(text, name))
@@ -248,6 +283,24 @@ def test_llama_factory_s_data_sets_are_looked_up_beside_its_config(emit, write, 
     assert diagnosis.emitted.differences == ("theirs.num_samples",)
 
 
+def test_llama_factory_pretrains_on_its_prompt_column(emit, write):
+    info = write(json.dumps({"laws": {"hf_hub_url": "a/b", "columns": {"prompt": "law"}}}), "info.json")
+    _, job = emit(write(FACTORY + "stage: pt\ndataset: laws", "f.yaml"), info)
+    assert (job.get("prompt"), job["response"]) == (None, "{law}")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "axolotl train a.yml --num-processes 3 --lora-r 7",
+        "accelerate launch --num_processes 3 -m axolotl.cli.train a.yml --lora_r=7",
+    ],
+)
+def test_axolotl_s_command_overrides_its_config(read, write, command):
+    script = read(write(AXOLOTL, "a.yml"), write(f"{command}\npython -m pip install -U -q --pre x", "run.sh"))
+    assert (script.rank, script.batch_size) == (7, 15)
+
+
 @pytest.mark.parametrize(
     ("text", "name", "cause"),
     [
@@ -258,8 +311,12 @@ def test_llama_factory_s_data_sets_are_looked_up_beside_its_config(emit, write, 
         (AXOLOTL + "processor_type: AutoProcessor", "a.yml", "text only"),
         ("trl reward --model_name_or_path ./none/llama", "run.sh", "REWARD"),
         (UNSLOTH.format("", "").replace("Language", "Vision"), "u.py", "FastVisionModel"),
+        (FACTORY + "task: mmlu_test", "f.yaml", "trains nothing"),
+        (FACTORY + "adapter_name_or_path: saves/lora", "f.yaml", "trains nothing"),
+        (FACTORY + "do_train: false", "f.yaml", "trains nothing"),
+        (AXOLOTL + "reward_model: true", "a.yml", "REWARD"),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_a_job_that_snugtune_does_not_have_is_refused_with_the_cause(
     emit, write, tmp_path, text, name, cause

@@ -46,11 +46,9 @@ def mentioned_card(material: Material) -> Mention | None:
             best = max(found, key=lambda each: each.cards or 0)
             gib = next((each.gib for each in found if each.gib), gib)
             kin = [gpu for gpu in cards if _family(gpu) == _family(best.gpu)]
-            return (
-                _sized(best, kin, gib)
-                if gib
-                else best._replace(gpu=kin[0], is_size_known=is_sure and len(kin) == 1)
-            )
+            if gib:
+                return _sized(best, kin, gib)
+            return best._replace(gpu=kin[0], is_size_known=is_sure and len(kin) == 1)
     # A log's exact size tells the card. For a round one, a recent card is the likelier.
     likely = [gpu for gpu in cards if gib % 1 or gpu.capability >= 8]
     return _sized(Mention(likely[0], None, place, False), likely, gib) if gib and place else None

@@ -14,9 +14,12 @@ from snugtune.doctor.reading.files import Material
 from snugtune.doctor.script import Script
 from snugtune.doctor.values import Options
 
+_OF_A_CONFIG = {"model_name_or_path", "sequence_len"}
 _OF_ANY_TRAINER = {*names.TRAINING, "model_name_or_path", "deepspeed"} - {"seed", "max_length", "beta"}
 _OF_ONE_OBJECTIVE = {"num_generations": "grpo", "reward_funcs": "grpo", "desirable_weight": "kto"}
 _OF_ONE_OBJECTIVE |= dict.fromkeys(("beta", "max_prompt_length"), "dpo")
+# Without `do_train: true`, these show that a LLaMA-Factory config is for another of its commands.
+_NOT_OF_TRAINING = {"do_train", "do_eval", "do_predict", "task", "export_dir", "infer_backend"}
 
 
 def describe_config(script: Script, material: Material, host: Host) -> bool:
@@ -24,16 +27,13 @@ def describe_config(script: Script, material: Material, host: Host) -> bool:
     doings, launch = script.doings, material.launch
     # It may be JSON, or a notebook's dict. A notebook has others, for chatting and exporting.
     given = (each for call in doings.calls for each in (call.options, call.given(0)))
-    dicts = [
-        each for each in (*doings.dicts, *doings.variables.values(), *given) if isinstance(each, Options)
-    ]
-    dicts = [each for each in dicts if each.keys() & {"model_name_or_path", "sequence_len"}]
-    config = Options().merge(
-        max(dicts, key=lambda each: len(each.keys() & _OF_ANY_TRAINER), default=Options())
-    )
-    flags = Options().merge(config.merge(material.settings)).merge(launch.flags)
+    values = (*doings.dicts, *doings.variables.values(), *given)
+    dicts = [each for each in values if isinstance(each, Options) and each.keys() & _OF_A_CONFIG]
+    fullest = max(dicts, key=lambda each: len(each.keys() & _OF_ANY_TRAINER), default=Options())
+    config = Options().merge(fullest).merge(material.settings)
+    flags = Options().merge(config).merge(launch.flags)
     # Many scripts have flags such as --base_model, so a mark must stand in a config, or be one tool's alone.
-    marks = config.keys() | (flags.keys() & {"finetuning_type", "use_peft"})
+    marks = config.keys() | (flags.keys() & {"finetuning_type", "use_peft"}) | {launch.program}
     is_trl = launch.program == "trl" or OBJECTIVE.fullmatch(PurePath(launch.script).stem)
     tools = [name for name, tool in names.TOOLS.items() if marks & set(tool.get("marks", ()))]
     tool = next(iter(tools), "TRL" if is_trl else "")
@@ -79,14 +79,22 @@ def _trl(script: Script, flags: Options, material: Material) -> None:
     # A config does not name its trainer: the command does.
     if named := OBJECTIVE.search(PurePath(material.launch.script).stem):
         script.objective = named[0].lower()
-    elif keys := [key for key in _OF_ONE_OBJECTIVE if key in flags]:
-        file = PurePath(place.file if (place := flags.places.get(keys[0])) else "")
-        hints = OBJECTIVE.findall(f"{file.name} {file.parent.name} {flags.get('output_dir')}".lower())
-        script.objective = next((each for each in hints if each != "sft"), _OF_ONE_OBJECTIVE[keys[0]])
-        question = f"The config has {keys[0]}, and names no trainer. Is it for {script.objective.upper()}?"
+    elif guessed := _likely_objective(flags):
+        script.objective = guessed
+        question = f"The config names no trainer. Is it for {guessed.upper()}, as its keys or names suggest?"
         script.guesses["objective"] = question, "Give the command that runs it too."
     script.trainer, script.has_trl_defaults = f"{script.objective.upper()}Trainer", True
     script.default(weights="fp32")
+
+
+def _likely_objective(flags: Options) -> str | None:
+    shown = [objective for key, objective in _OF_ONE_OBJECTIVE.items() if key in flags]
+    file = PurePath(place.file if (place := flags.places.get("model_name_or_path")) else "")
+    hints = OBJECTIVE.findall(f"{file.name} {file.parent.name} {flags.get('output_dir')}".lower())
+    if not shown:
+        # A name alone is too weak a sign to refuse the job on, or to overrule one that says SFT.
+        hints = [each for each in hints if each in names.OBJECTIVES and "sft" not in hints]
+    return next((each for each in (*hints, *shown) if each != "sft"), None)
 
 
 def _axolotl(script: Script, flags: Options) -> None:
@@ -100,6 +108,10 @@ def _axolotl(script: Script, flags: Options) -> None:
         script.take("attention", "flash_attention_2", flags.places.get("flash_attention"))
     if script.objective == "ipo":
         script.objective, script.loss = "dpo", "ipo"
+    if flags.get("reward_model") is True or flags.get("process_reward_model") is True:
+        script.objective = "reward"
+    # Where both are asked for, it takes bf16.
+    script.fp16 &= not script.bf16
     script.default(eval_batch=script.micro_batch)
     script.drops_long = flags.get("excess_length_strategy") in (None, "drop")
     # Its LoRA kernels are on unless the config sets one of them, or the base is in 8 bits.
@@ -110,16 +122,13 @@ def _axolotl(script: Script, flags: Options) -> None:
 
 def _llama_factory(script: Script, flags: Options) -> None:
     _take_adapter(script, flags, "finetuning_type", flags.get("finetuning_type", "lora"))
+    take_named_sets(script, flags)
     script.default(alpha=2.0 * script.rank, packing=script.objective == "pt")
     script.objective = {"pt": "sft", "rm": "reward"}.get(script.objective, script.objective)
     if script.objective == "dpo" and script.loss in ("orpo", "simpo"):
         script.objective = str(script.loss)
-    if flags.get("do_train") is not True and flags.keys() & {
-        "export_dir",
-        "infer_backend",
-        "do_predict",
-        "do_eval",
-    }:
+    is_for_chat = "adapter_name_or_path" in flags and "dataset" not in flags
+    if flags.get("do_train") is not True and (is_for_chat or flags.keys() & _NOT_OF_TRAINING):
         script.objective = "no training"
     if (bits := flags.get("quantization_bit")) in (4, 8):
         script.take("four_bit" if bits == 4 else "int8", True, flags.places.get("quantization_bit"))
@@ -130,7 +139,6 @@ def _llama_factory(script: Script, flags: Options) -> None:
         script.take("attention", attention, flags.places.get("flash_attn"))
     for key, kernels in (("use_unsloth", "Unsloth"), ("enable_liger_kernel", "Liger")):
         script.other_kernels = kernels if flags.get(key) is True else script.other_kernels
-    take_named_sets(script, flags)
 
 
 def _take_adapter(script: Script, flags: Options, key: str, kind: Any) -> None:

@@ -1,18 +1,20 @@
 """The data set entries of a config: Axolotl's and TRL's `datasets`, and LLaMA-Factory's `dataset_info.json`."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from snugtune.doctor.script import Script
 from snugtune.doctor.values import Options
 
+_ON_HUB = re.compile(r"(?!data/)\w[\w-]*/[\w.-]+(?<!\.json)(?<!\.jsonl)(?<!\.csv)(?<!\.parquet)")
+
 
 def take_entries(script: Script, flags: Options) -> None:
     if script.data and isinstance(flags.get("dataset_config"), str):
-        script.take(
-            "data", f"{script.data[0]}:{flags['dataset_config']}", script.place("data"), "dataset_config"
-        )
+        name = f"{script.data[0]}:{flags['dataset_config']}"
+        script.take("data", name, script.place("data"), "dataset_config")
     for key, setting in (("datasets", "data"), ("test_datasets", "eval_data")):
         if isinstance(entries := flags.get(key), list):
             sources = [_source(script, f"{key}[{n}]", each) for n, each in enumerate(entries)]
@@ -40,7 +42,9 @@ def _describes(info: Options, names: list[str]) -> bool:
 def _source(script: Script, owner: str, entry: Any) -> list[Any]:
     """The files, or the name on the hub. What else the entry says is kept, to be listed if it is not carried over."""
     entry = Options().merge(entry if isinstance(entry, Options) else {})
-    source = entry.pop("data_files", None) or entry.get("path") or entry.get("hf_hub_url")
+    # Beside a name on the hub, `data_files` picks some of its files, and names none of the user's.
+    files = None if _ON_HUB.fullmatch(str(entry.get("path"))) else entry.pop("data_files", None)
+    source = files or entry.get("path") or entry.get("hf_hub_url")
     if isinstance(name := entry.get("file_name"), str) and (place := entry.places.get("file_name")):
         source = source or os.fspath(Path(place.file).parent / name)
     subset = entry.get("name") or entry.get("subset")
@@ -49,6 +53,9 @@ def _source(script: Script, owner: str, entry: Any) -> list[Any]:
         _take_columns(script, owner, columns := Options().merge(columns))
         entry.merge(columns, but=["prompt", "query", "response"])
         entry.pop("columns" if "columns" in entry else "type")
+    elif columns == "completion" and script.response is None:
+        # Axolotl trains on this column alone, whatever others the rows have.
+        script.take("response", f"{{{entry.pop('field', None) or 'text'}}}", entry.places.get("type"))
     known = ["path", "hf_hub_url", "file_name", "name", "subset"]
     script.stated.merge(entry, but=known, prefix=owner)
     return source if isinstance(source, list) else [f"{source}:{subset}" if subset and source else source]
@@ -57,6 +64,9 @@ def _source(script: Script, owner: str, entry: Any) -> list[Any]:
 def _take_columns(script: Script, owner: str, columns: Options) -> None:
     """LLaMA-Factory's names for them. Its query follows its prompt on the next line."""
     fields = [columns.get(key) for key in ("prompt", "query", "response")]
+    if script.objective == "pt":
+        # In pretraining, the prompt column holds the text that is learned.
+        fields = [None, None, fields[0]]
     prompt, query, response = (f"{{{each}}}" if isinstance(each, str) else "" for each in fields)
     wanted = {"prompt": prompt and f"{prompt}\\n{query}".removesuffix("\\n"), "response": response}
     for name, template in wanted.items():

@@ -16,7 +16,8 @@ training: {
   tf32: tf32, no_cuda: use_cpu, use_cpu: use_cpu, per_device_eval_batch_size: eval_batch, packing: packing,
   predict_with_generate: generates, generation_num_beams: beams, generation_max_length: generation_length,
   max_seq_length: max_length, max_length: max_length, beta: beta, loss_type: loss, rpo_alpha: sft_weight,
-  undesirable_weight: undesirable_weight, num_generations: generations, max_completion_length: max_target_length}
+  undesirable_weight: undesirable_weight, num_generations: generations, max_completion_length: max_target_length,
+  loraplus_lr_ratio: lora_plus}
 # Of the example scripts that come with transformers, TRL and PEFT, and of those copied from them.
 flags: {
   model: model, model_id: model, model_name: model, base_model: model, model_name_or_path: model,
@@ -25,13 +26,13 @@ flags: {
   max_target_length: max_target_length, val_max_target_length: generation_length, pad_to_max_length: pads_to_limit,
   max_train_samples: examples, num_beams: beams, lora_r: rank, lora_rank: rank, lora_target_modules: targets,
   lora_task_type: task_type, lora_modules_to_save: saved_modules, use_bnb_nested_quant: double_quant, lr: lr,
-  epochs: epochs, loraplus_lr_ratio: lora_plus}
+  epochs: epochs}
 
-# A config belongs to the first tool whose marks it has. Its `keys` are read after those above.
+# A config belongs to the first tool whose marks it or its command has. Its `keys` are read after those above.
 # `spelling` turns the words of a fix into the tool's own.
 tools:
   LLaMA-Factory:
-    marks: [finetuning_type, lora_target, template, pref_beta, quantization_bit]
+    marks: [finetuning_type, lora_target, template, pref_beta, quantization_bit, llamafactory-cli]
     keys: {
       stage: objective, cutoff_len: max_length, lora_target: targets, additional_target: saved_modules,
       max_samples: examples, val_size: held_out, neat_packing: packing, pref_beta: beta, pref_loss: loss,
@@ -41,12 +42,12 @@ tools:
       gradient_checkpointing=False: 'disable_gradient_checkpointing: true', load_in_4bit=True: 'quantization_bit: 4',
       gradient_checkpointing=True: 'disable_gradient_checkpointing: false', '"all-linear"': 'lora_target: all'}
   Axolotl:
-    marks: [sequence_len, lora_target_linear, base_model]
+    marks: [sequence_len, lora_target_linear, base_model, axolotl]
     keys: {
       tokenizer_config: tokenizer, sequence_len: max_length, micro_batch_size: micro_batch, num_epochs: epochs,
       eval_batch_size: eval_batch, lr_scheduler: schedule, optimizer: optimizer, sample_packing: packing,
       pad_to_sequence_len: pads_to_limit, val_set_size: held_out, peft_use_dora: dora, peft_use_rslora: rslora,
-      rl: objective, rl_beta: beta, trl.beta: beta, dpo_loss_type: loss, trl.loss_type: loss,
+      rl: objective, dpo_beta: beta, rl_beta: beta, trl.beta: beta, dpo_loss_type: loss, trl.loss_type: loss,
       kto_undesirable_weight: undesirable_weight, trl.num_generations: generations,
       trl.max_completion_length: max_target_length}
     defaults: {max_length: 512, micro_batch: 1, epochs: 1.0, schedule: cosine, warmup: 0.03, double_quant: true}

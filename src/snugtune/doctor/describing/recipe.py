@@ -24,7 +24,9 @@ def find_trainer(script: Script) -> None:
     script.trainer = script.trainer_call.name
     script.note_removed(script.trainer_call.options, "trainer")
 
-    arguments = script.trainer_call.given(1, "args")
+    # A preference trainer takes its reference model or its rewards before its arguments.
+    position = 2 if re.fullmatch("(DPO|KTO|GRPO)Trainer", script.trainer) else 1
+    arguments = script.trainer_call.given(position, "args")
     if not (isinstance(arguments, Thing) and _is_arguments(arguments)):
         is_left_out = script.trainer and arguments is None
         arguments = None if is_left_out else next(filter(_is_arguments, reversed(calls)), None)
@@ -34,9 +36,8 @@ def find_trainer(script: Script) -> None:
         script.has_trl_defaults = arguments.name.endswith("Config") or arguments.name.startswith("Unsloth")
     else:
         script.places["trainer"] = script.trainer_call.place
-    if named := OBJECTIVE.search(script.trainer.removesuffix("Trainer")) or re.match(
-        "Online|XPO", script.trainer
-    ):
+    kind = script.trainer.removesuffix("Trainer")
+    if named := OBJECTIVE.search(kind) or re.match("Online|XPO", kind):
         script.objective = named[0].lower()
         script.has_trl_defaults |= arguments is None
 
@@ -88,15 +89,17 @@ def apply_library_defaults(script: Script) -> None:
         script.default(optimizer="adamw_torch")
     if script.trainer == "SFTTrainer" and script.options.get("max_length", True) is not None:
         script.default(max_length=1024)
-    if script.has_trl_defaults or script.objective != "sft":
-        script.default(**names.OBJECTIVES.get(script.objective, {}))
+    # Plain TrainingArguments bring their own learning rate to any trainer.
+    own_rate = {} if script.has_trl_defaults else {"lr": script.lr}
+    script.default(**names.OBJECTIVES.get(script.objective, {}) | own_rate)
     if script.has_trl_defaults and script.tool != "Unsloth" and not _EARLY_TRL & script.outdated.keys():
-        script.default(
-            bf16=not (script.fp16 or script.unresolved.keys() & {"bf16", "fp16"}), checkpointing=True
-        )
-    script.default(
-        **tool.get("defaults", {}) | (tool.get("trl_defaults", {}) if script.has_trl_defaults else {})
-    )
+        may_be_fp16 = script.fp16 or script.unresolved.keys() & {"bf16", "fp16"}
+        script.default(bf16=not may_be_fp16, checkpointing=True)
+    script.default(**tool.get("defaults", {}))
+    if script.has_trl_defaults:
+        script.default(**tool.get("trl_defaults", {}))
+    if script.tool == "Unsloth" and script.load and script.objective != "grpo":
+        _take_unsloth_length(script, script.load.given(1, "max_seq_length") or tool["defaults"]["max_length"])
     if isinstance(script.loss, tuple) and script.loss[1:] in ((), ("sft",)):
         weights = script.options.get("loss_weights") or [1, 1]
         if script.loss[1:] and isinstance(weights, list) and weights[0] == 1:
@@ -111,6 +114,14 @@ def apply_library_defaults(script: Script) -> None:
     if script.is_quantized and script.is_older:
         script.is_upcast |= script.trainer_call.options.get("peft_config") is not None
     script.narrow_adapters |= script.is_quantized and script.bf16
+
+
+def _take_unsloth_length(script: Script, of_model: object) -> None:
+    """The length that the model was loaded with caps the trainer's, and replaces only SFT's default."""
+    if script.objective in ("dpo", "kto") and "max_length" not in script.stated:
+        script.max_length = names.OBJECTIVES[script.objective]["max_length"]
+    if type(of_model) is int and 1 < of_model < (script.max_length or 0):
+        script.max_length = of_model
 
 
 def _take_optimizer(script: Script) -> None:

@@ -19,7 +19,8 @@ OF_OBJECTIVES = {
 }
 OF_OBJECTIVES["grpo"] = ["beta", "generations"]
 DPO_LOSSES = {"sigmoid": "sigmoid", "ipo": "ipo", "sigmoid_norm": "normalized"}
-_MEDIA = re.compile(r"\.(?:images|videos|audios)$|^processor_type$|^image_max_pixels$")
+_MEDIA = re.compile(r"\.(?:images|videos|audios)$|^processor_type$|^(?:image|video)_max_pixels$")
+_MOST_AXOLOTL_WARMUP_STEPS = 100
 SCHEDULES = ("linear", "cosine", "constant", "constant_with_warmup")
 
 
@@ -72,6 +73,8 @@ def job_of(case: Case, given: dict[str, Any], examples: int | None) -> Job:
     if script.warmup < 1 or steps or script.schedule == "constant":
         # transformers' constant schedule has no warmup.
         share = 0 if script.schedule == "constant" else script.warmup / (1 if script.warmup < 1 else steps)
+        if steps and script.tool == "Axolotl" and "warmup" not in script.places:
+            share = min(share, _MOST_AXOLOTL_WARMUP_STEPS / steps)
         settings["warmup"] = min(0.99, round(share, 4))
     facts = case.anatomy.facts if case.anatomy else None
     if facts and facts.positions_are_learned and facts.max_positions:

@@ -18,7 +18,7 @@ _KEYS = table("emitting/keys.yaml")
 _HARMLESS = re.compile("|".join(" ".join(_KEYS["harmless"].values()).split()))
 # Settings that reach the job in another form. `_hidden` reports where that loses something.
 _CONVERTED = "model tokenizer data eval_data prompt response adapter targets micro_batch accumulation epochs"
-_CONVERTED += " max_steps schedule warmup max_grad_norm max_target_length optimizer objective loss held_out"
+_CONVERTED += " max_steps schedule warmup max_grad_norm optimizer objective loss held_out"
 _MASKS = ("assistant_only_loss", "completion_only_loss")
 
 
@@ -34,6 +34,7 @@ def emit(case: Case, job: Job, path: Path) -> Diagnosis:
     if why := why_foreign(script):
         raise InputError(f"No job file was written. {why}", "Leave out --emit to get the findings alone.")
     carried = {*RECIPE, *OF_LORA, *OF_OBJECTIVES[script.objective], *_CONVERTED.split()}
+    carried |= job.model_fields_set & {"max_target_length"}
     found, not_needed = {}, []
     for key in [key for key in script.stated if script.spellings.get(key) not in carried]:
         shown = key if isinstance(key, str) and key.isprintable() else ascii(key)
@@ -56,9 +57,8 @@ def emit(case: Case, job: Job, path: Path) -> Diagnosis:
         with path.open("x", encoding="utf-8") as file:
             file.write(header + job_file_text(job.model_dump(mode="json", exclude_unset=True)))
     except OSError as error:
-        raise InputError(
-            f"--emit {path} cannot be written: {error.strerror}.", "Choose another place."
-        ) from None
+        message = f"--emit {path} cannot be written: {error.strerror}."
+        raise InputError(message, "Choose another place.") from None
     findings = [
         finding("not-carried", "note", place, f"The job file does not carry over {key}.", why)
         for key, (place, why) in found.items()
@@ -82,12 +82,13 @@ def _hidden(case: Case, job: Job) -> dict[str, Any]:
     return {
         "trainer": not script.trainer,
         "preparation": rows is not None and steps != ["load_dataset"],
+        "split": steps == ["load_dataset"] and rows.name not in ("load_dataset", "train"),
         "prompts": script.trainer == "SFTTrainer" and not any(masks),
         "data": (script.data and not job.data) or (script.eval_data and not job.eval_data),
         "schedule": script.schedule not in SCHEDULES,
         "warmup": "warmup" not in job.model_fields_set,
         "optimizer": not re.fullmatch(r"(paged_)?adamw\w*|adafactor", script.optimizer),
-        "loss": script.loss not in (None, "nll", "kto", "dapo") and not job.preference_loss,
+        "loss": script.loss not in (None, "nll", "chunked_nll", "kto", "dapo") and not job.preference_loss,
         "reward": job.objective == "grpo",
         "lora_dropout": script.dora and script.lora_dropout,
         "adapter": script.adapter not in (None, "LoraConfig"),

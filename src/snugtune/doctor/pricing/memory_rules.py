@@ -12,6 +12,7 @@ from snugtune.spec.setup import DTYPE_BYTES
 from snugtune.spec.units import format_size
 
 _LASTING = ("weights", "adapters", "optimizer")
+_NO_BEARING_ON_MEMORY = {"model", "lr", "epochs", "max_steps", "seed", "warmup", "examples", "data"}
 # Past this multiple of the card, a spill is too slow to finish, or runs out of shared memory too.
 _WORST_SPILL = 1.5
 # Generation frees and regrows its cache at every token, so it needs more slack than training.
@@ -22,16 +23,7 @@ _DEFAULT_ANSWER_TOKENS, _LONG = 20, 2048
 def _severity(replay: Replay, severity: Severity) -> Severity:
     """Whatever rests on a guess is only a note."""
     script, estimate = replay.script, replay.exact
-    guessed = script.unresolved.keys() - {
-        "model",
-        "lr",
-        "epochs",
-        "max_steps",
-        "seed",
-        "warmup",
-        "examples",
-        "data",
-    }
+    guessed = script.unresolved.keys() - _NO_BEARING_ON_MEMORY
     is_exact = replay.is_reproduced and not (guessed or script.guesses or script.freezes_others)
     lasting = sum(estimate.parts.get(name, 0) for name in _LASTING)
     is_sure = replay.is_length_known or lasting > replay.memory_bytes
@@ -174,10 +166,8 @@ def evaluation_memory(replay: Replay) -> Findings:
             f"{format_size(replay.memory_bytes)} (predicted){cause}. It may run out only after training has finished."
         )
         size = max(1, min(script.eval_batch // 2, script.micro_batch // script.beams))
-        place, fix = (
-            script.place("eval_batch", "beams", "evaluates"),
-            f"Use per_device_eval_batch_size={size}.",
-        )
+        place = script.place("eval_batch", "beams", "evaluates")
+        fix = f"Use per_device_eval_batch_size={size}."
         yield finding("eval-memory", _severity(replay, "warning"), place, message, fix, 0.8)
 
 

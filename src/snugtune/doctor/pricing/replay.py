@@ -144,11 +144,8 @@ class Replay:
     @property
     def _storage(self) -> Any:
         script = self.script
-        if (
-            self._mixed
-            and script.engine in ("fsdp", "deepspeed")
-            and not (script.adapter or script.zero_stage)
-        ):
+        has_engine = script.engine in ("fsdp", "deepspeed")
+        if self._mixed and has_engine and not (script.adapter or script.zero_stage):
             # FSDP, and DeepSpeed without ZeRO, keep trained weights in fp32.
             return "fp32"
         # ZeRO casts the whole model. Otherwise one 16-bit type is as large as the other.

@@ -7,15 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from snugtune.doctor.python import library
-from snugtune.doctor.python.operators import (
-    LONGEST,
-    attempt,
-    bounded,
-    combine,
-    compare,
-    either,
-    truth,
-)
+from snugtune.doctor.python.operators import LONGEST, attempt, bounded, combine, compare, either, truth
 from snugtune.doctor.values import SCALARS, Options, Passage, Place, Store, Thing
 
 Scope = ChainMap[str, Any]
@@ -108,9 +100,7 @@ class Evaluator:
             case ast.Name(name) if name in self.scope:
                 return self.scope[name]
             case ast.Name(name):
-                return (
-                    _CONSTANTS[name] if name in _CONSTANTS else self._undefined.setdefault(name, Thing(name))
-                )
+                return _CONSTANTS.get(name, self._undefined.setdefault(name, Thing(name)))
             case ast.Attribute(owner, name):
                 return self.attribute(self.value(owner), name)
             case ast.Subscript(owner, index):
@@ -122,9 +112,8 @@ class Evaluator:
             case ast.UnaryOp(ast.Not(), operand):
                 return Thing() if (known := truth(self.value(operand))) is None else not known
             case ast.UnaryOp(sign, operand):
-                return attempt(
-                    operator.neg if isinstance(sign, ast.USub) else operator.pos, self.value(operand)
-                )
+                signed = operator.neg if isinstance(sign, ast.USub) else operator.pos
+                return attempt(signed, self.value(operand))
             case ast.BoolOp(joiner, operands):
                 return self._short_circuit(operands, stops_at=isinstance(joiner, ast.Or))
             case ast.Compare(left, operations, rights):

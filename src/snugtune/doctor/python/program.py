@@ -100,13 +100,8 @@ class _Program(Follower):
             return library.method_result(self.doings.environment, "get", arguments, keywords, place)
         if callee.name == "getattr" and isinstance(second, str):
             return self.attribute(first, second)
-        if (
-            callee.name == "setattr"
-            and isinstance(first, Thing)
-            and isinstance(second, str)
-            and arguments[2:]
-        ):
-            return first.options.put(second, arguments[2], place)
+        if callee.name == "setattr" and isinstance(first, Thing) and isinstance(second, str):
+            return first.options.put(second, arguments[2] if arguments[2:] else Thing(), place)
         if callee.name == "partial" and isinstance(first, Function):
             self._invoke(first, arguments[1:], keywords)
         if callee.name == "map" and isinstance(first, Function):
@@ -116,10 +111,8 @@ class _Program(Follower):
         if parser is not None and callee.name in _DATACLASS_PARSERS:
             self.doings.calls.append(Thing("parse_dataclasses", parser, [], place=place))
             kinds = parser.given(0, "dataclass_types")
-            return [
-                self._from_flags(kind, place)
-                for kind in (kinds if isinstance(kinds, list | tuple) else [kinds])
-            ]
+            kinds = kinds if isinstance(kinds, list | tuple) else [kinds]
+            return [self._from_flags(kind, place) for kind in kinds]
         if callee.name in ("parse_args", "parse_known_args"):
             self.spend(len(self.doings.calls) // 16)
             namespace = Thing("Namespace", None, [], command_line.parsed(self.doings.calls, self._flags))

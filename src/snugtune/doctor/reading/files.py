@@ -53,6 +53,8 @@ class Material:
     def _read_mixed(self, passage: Passage, suffix: str = "") -> None:
         is_python = suffix not in (".sh", ".yaml", ".yml") and not _SHELL_CELL.match(passage.text)
         statements, rest = salvage(passage.text) if is_python else ([], passage.text)
+        if "base_model:" in passage.text and "\nsequence_len:" in passage.text and "base_model:" not in rest:
+            rest = _long_strings(passage.text)
         if statements and suffix not in ("", ".py", ".json"):
             statements = constants_first(statements, rest)
             self.posts.add(passage.file)
@@ -110,6 +112,12 @@ def _normalized(text: str) -> str:
     text = text.lstrip("\ufeff").encode("utf-8", "replace").decode().replace("\r\n", "\n")
     # A progress bar's carriage returns start no new line.
     return re.sub(r"\x1b\[[0-9;]{0,20}[A-Za-z]", "", text.replace("\r", " " if "\n" in text else "\n"))
+
+
+def _long_strings(code: str) -> str:
+    """The code with all else blanked, line for line. A notebook often holds Axolotl's YAML in one."""
+    parts = re.split(r"\"{3}|'{3}", code)
+    return "".join(part if index % 2 else "\n" * part.count("\n") for index, part in enumerate(parts))
 
 
 def _too_much_code(name: str) -> InputError:

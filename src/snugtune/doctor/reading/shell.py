@@ -12,9 +12,11 @@ from snugtune.doctor.python.operators import LONGEST
 from snugtune.doctor.values import Options, Passage, Place, Thing, scalar_of
 
 _PROGRAM = re.compile(
-    r"(?:.*[/\\])?(python[\d.]*|torchrun|deepspeed|accelerate|trl|llamafactory-cli|%run)(?:\.exe)?"
+    r"(?:.*[/\\])?(python[\d.]*|torchrun|deepspeed|accelerate|trl|axolotl|llamafactory-cli|%run)(?:\.exe)?"
 )
 _SUBCOMMAND = re.compile("sft|dpo|kto|grpo|rloo|reward|train")
+_TRAINS = re.compile(rf"(?:{_SUBCOMMAND.pattern}|tune)$")
+_TOOLS = ("trl", "axolotl", "llamafactory-cli")
 _LAUNCHER_MODULES = {"torch.distributed.run": "torchrun", "torch.distributed.launch": "torchrun"}
 _WRAPPERS = ("export", "env", "nohup", "time", "srun", "uv", "poetry", "exec", "sudo", "%env", "set")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
@@ -60,12 +62,14 @@ def read_shell(passage: Passage, launch: Launch) -> None:
 
 def _read_launch(program: str, words: list[Word], launch: Launch) -> None:
     texts = [word for word, _ in words]
-    is_trl = program in ("trl", "llamafactory-cli") and bool(_SUBCOMMAND.fullmatch("".join(texts[1:2])))
+    is_tool = program in _TOOLS and bool(_SUBCOMMAND.fullmatch("".join(texts[1:2])))
     if program == "llamafactory-cli":
         # It takes `key=value` after its config.
         words = [(f"--{word}" if _ASSIGNMENT.match(word) else word, place) for word, place in words]
-    at = 1 if is_trl else next((i for i, word in enumerate(texts) if word.endswith(".py")), None)
-    if at is None:
+    scripts = [i for i, word in enumerate(texts) if word.endswith(".py")]
+    # `python -m` mostly runs something else, such as pip.
+    modules = [i for i in range(1, len(texts)) if texts[i - 1] == "-m" and _TRAINS.search(texts[i])]
+    if (at := 1 if is_tool else next(iter(scripts + modules), None)) is None:
         return
     before, after = _flags(words[1:at]), _flags(words[at + 1 :])
     program = next((_LAUNCHER_MODULES[word] for word in texts[:at] if word in _LAUNCHER_MODULES), program)
@@ -73,7 +77,7 @@ def _read_launch(program: str, words: list[Word], launch: Launch) -> None:
     # A later line that merges or evaluates must not replace the one that trains.
     if len(after) >= len(launch.flags) or (program != "python" and launch.program == "python"):
         launch.program, launch.script, launch.place = program, texts[at], words[0][1]
-        launch.launcher_flags, launch.flags = after if is_trl else before, after
+        launch.launcher_flags, launch.flags = after if is_tool else before, after
 
 
 def _flags(words: list[Word]) -> Options:
@@ -104,7 +108,9 @@ def _commands(passage: Passage, launch: Launch) -> Iterator[list[Word]]:
             yield from _split(words)
             words, line = [], line.removeprefix("!").removeprefix("$ ")
         is_continued = line.endswith(("\\", " ^", " `"))
-        starts = re.match(r"\S{0,200}(?:=|python|torchrun|deepspeed|accelerate|trl|llamafactory)", line)
+        starts = re.match(
+            r"\S{0,200}(?:=|python|torchrun|deepspeed|accelerate|trl|axolotl|llamafactory)", line
+        )
         if not (words or starts or line.partition(" ")[0].endswith((*_WRAPPERS, "%run"))):
             continue
         # Backslashes that are left belong to Windows paths.

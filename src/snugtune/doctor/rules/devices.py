@@ -21,10 +21,8 @@ def placement_clash(case: Case) -> Findings:
 
 def idle_gpus(case: Case) -> Findings:
     script, warning = case.script, case.on_this_machine("warning")
-    wasted, launch = (
-        1 - script.processes / script.devices,
-        f"Run torchrun --nproc_per_node {script.devices} SCRIPT.",
-    )
+    wasted = 1 - script.processes / script.devices
+    launch = f"Run torchrun --nproc_per_node {script.devices} SCRIPT."
     if script.is_split:
         message = 'device_map="auto" splits the layers over the cards, so one works while the others wait.'
         fix = f'{launch} Pass device_map={{"": PartialState().process_index}}, or use FSDP if one card is too small.'

@@ -20,11 +20,8 @@ def unresolved(case: Case) -> Findings:
     for name, (spelling, place) in script.unresolved.items():
         taken = "the default is assumed" if getattr(script, name) else "it is left out"
         message = f"The value of {spelling} is not valid, or the files do not show it, so {taken}."
-        fix = (
-            f"Pass --{name.replace('_', '-')}."
-            if name in _FLAGS
-            else "Give the launch command, or write it out."
-        )
+        flag = f"--{name.replace('_', '-')}"
+        fix = f"Pass {flag}." if name in _FLAGS else "Give the launch command, or write it out."
         if name == "zero_stage":
             message, fix = "The DeepSpeed config was not found, so ZeRO-2 is assumed.", "Give that file too."
         yield finding("unresolved", "note", place, message, fix, 0.01)
