@@ -103,6 +103,7 @@ def parse_options() -> argparse.Namespace:
         default=["plain"],
         help="as it is, with its batches grouped by length, and under torch.compile",
     )
+    parser.add_argument("--unsloth", metavar="PYTHON", help="also run Unsloth, with this interpreter")
     parser.add_argument("--longer", type=int, help="also run snugtune on so many times the rows")
     parser.add_argument(
         "--pins", nargs="*", default=[], help="also run snugtune with each of these, such as compile=true"
@@ -154,9 +155,11 @@ class Comparison:
             "examples": as_features(prepared.train),
         }
         (file := out.with_suffix(".json")).write_text(json.dumps(task))
-        runner = Runner(
-            [Path(__file__).with_name("peer.py"), file], weight=5 if "compiled" in tuning else 1.7
-        )
+        command = [Path(__file__).with_name("peer.py"), file]
+        if tuning == "unsloth":
+            runner = Runner([*command, "--unsloth"], 1.7, self.options.unsloth)
+        else:
+            runner = Runner(command, weight=5 if "compiled" in tuning else 1.7)
         return Entrant(f"peer, {tuning}", runner, out, prepared)
 
     def run(self, entrants: list[Entrant]) -> Iterator[tuple[str, Measured]]:
@@ -209,6 +212,7 @@ def main() -> None:
         )
         for seed in range(options.repeats):
             entrants = [comparison.ours(seed), *(comparison.peer(tuning, seed) for tuning in options.peers)]
+            entrants += [comparison.peer("unsloth", seed)] if options.unsloth else []
             entrants += [comparison.ours(seed, options.longer)] if options.longer else []
             entrants += [comparison.ours(seed, pin=pin) for pin in options.pins]
             for name, measured in comparison.run(entrants):

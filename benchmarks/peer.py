@@ -1,4 +1,4 @@
-"""The peer's side of compare.py: Seq2SeqTrainer with PEFT for an encoder-decoder, TRL for a causal model.
+"""The peer's side of compare.py: Seq2SeqTrainer with PEFT for an encoder-decoder, TRL or Unsloth for a causal model.
 
 It imports nothing of snugtune's, and reads the very token ids that snugtune trains on.
 """
@@ -9,6 +9,10 @@ import sys
 import time
 from pathlib import Path
 from typing import Any
+
+# It changes the other libraries, and must come before them.
+if "--unsloth" in sys.argv:
+    import unsloth
 
 import datasets
 import peft
@@ -62,11 +66,19 @@ def main() -> None:
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=torch.float16 if dtype == "fp16" else loading["dtype"],
         )
-    model = kind.from_pretrained(task["model"], **loading)
     tokenizer = transformers.AutoTokenizer.from_pretrained(task["model"])
     task_type = "SEQ_2_SEQ_LM" if is_seq2seq else "CAUSAL_LM"
     targets = task.get("lora", {"target_modules": "all-linear"})
     lora = peft.LoraConfig(r=16, lora_alpha=32, task_type=task_type, **targets)
+    if task["tuning"] == "unsloth":
+        how = {"use_gradient_checkpointing": False}
+        model, _ = unsloth.FastLanguageModel.from_pretrained(
+            task["model"], task["max_length"], loading["dtype"], task["quantize"] == "nf4", **how
+        )
+        # Its default targets are all the linear layers of a model like Llama.
+        model, lora = unsloth.FastLanguageModel.get_peft_model(model, r=16, lora_alpha=32, **how), None
+    else:
+        model = kind.from_pretrained(task["model"], **loading)
     settings = {
         "output_dir": task["out"],
         "per_device_train_batch_size": task["micro_batch"],

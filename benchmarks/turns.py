@@ -17,8 +17,8 @@ _TURN_SECONDS, _SECONDS_BETWEEN_PROBES = 3, 10
 class Runner:
     """A Python command that prints JSON on its last line. `weight` is about how long it takes, among the others."""
 
-    def __init__(self, arguments: Sequence[object], weight: float = 1) -> None:
-        self._arguments, self._weight = list(map(str, arguments)), weight
+    def __init__(self, arguments: Sequence[object], weight: float = 1, python: str = sys.executable) -> None:
+        self._arguments, self._weight = [python, *map(str, arguments)], weight
         self._output, self._errors = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
         self._process: psutil.Popen | None = None
         self._turns: list[tuple[float, float]] = []
@@ -30,9 +30,7 @@ class Runner:
     def take_turn(self, to_the_end: bool) -> None:
         started = time.time()
         if self._process is None:
-            self._process = psutil.Popen(
-                [sys.executable, *self._arguments], stdout=self._output, stderr=self._errors
-            )
+            self._process = psutil.Popen(self._arguments, stdout=self._output, stderr=self._errors)
         else:
             self._to_all(psutil.Process.resume)
         while not self.is_done and (to_the_end or time.time() - started < self._weight * _TURN_SECONDS):
