@@ -13,6 +13,8 @@ from typing import Any
 from running import print_header, print_row
 
 import snugtune
+from snugtune.models.configs import is_dropout
+from snugtune.models.source import ModelSource
 from snugtune.spec.job import Job
 from snugtune.spec.request import Request
 
@@ -20,16 +22,14 @@ from snugtune.spec.request import Request
 def changes_of(default: Job) -> dict[str, dict[str, Any]]:
     """Of a job whose defaults are resolved."""
     assert default.lr and default.batch_size and default.epochs
+    config = ModelSource.open(Job(model=default.model)).config.to_dict()
+    has_dropout = any(value for key, value in config.items() if is_dropout(key))
     return {
-        **{f"lr x {times}": {"lr": default.lr * times} for times in (0.4, 2.5, 6.25)},
-        **{
-            f"batch x {times}": {"batch_size": max(1, round(default.batch_size * times))}
-            for times in (0.5, 2)
-        },
-        **{f"epochs x {times}": {"epochs": default.epochs * times} for times in (0.5, 2)},
-        "no dropout": {"dropout": 0},
-        **{f"LoRA+ {ratio}": {"lora_plus": ratio, "lr": default.lr / ratio**0.5} for ratio in (4, 16)},
-        "DoRA": {"dora": True},
+        **{f"lr x {times}": {"lr": default.lr * times} for times in (0.4, 2.5)},
+        "half the batch": {"batch_size": default.batch_size // 2},
+        "twice the epochs": {"epochs": default.epochs * 2},
+        "LoRA+ 4, lr x 0.5": {"lora_plus": 4, "lr": default.lr / 2},
+        "no dropout": {"dropout": 0} if has_dropout else {},
     }
 
 
@@ -57,7 +57,6 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("tasks", nargs="+", type=Path, help="job files that name no recipe")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", help="changes whose names start so, such as lr or LoRA+")
     options, table = parser.parse_args(), dict[str, list[str]]()
     for task in options.tasks:
         if Request.of(task, {}).job.eval_data is None:
@@ -66,10 +65,11 @@ def main() -> None:
         usual = [loss_of(task, folder / f"default-{seed}", seed=seed) for seed in seeds]
         table.setdefault("The default's loss", []).append(summary(usual, ""))
         for name, settings in changes_of(Request.of(folder / "default-0/job.yaml", {}).job).items():
-            if name.startswith(tuple(options.only or [""])):
-                runs = [folder / f"{name.replace(' ', '-')}-{seed}" for seed in seeds]
-                changes = [loss_of(task, runs[seed], seed=seed, **settings) - usual[seed] for seed in seeds]
-                table.setdefault(name, []).append(summary(changes, "+"))
+            runs = [folder / f"{name.replace(' ', '-')}-{seed}" for seed in seeds if settings]
+            changes = [
+                loss_of(task, run, seed=seed, **settings) - usual[seed] for seed, run in enumerate(runs)
+            ]
+            table.setdefault(name, []).append(summary(changes, "+") if changes else "")
     print_header("Change, with its mean effect and standard error", *(task.stem for task in options.tasks))
     for name, cells in table.items():
         print_row([name, *cells])
