@@ -27,6 +27,7 @@ CASES = {
     "fused attention": ({"attention": "cpu"}, {}),
     "frames": ({"cuda_graphs": True, "micro_batch_tokens": 200}, {"dropout": 0.1}),
     "onednn": ({"matmul": "onednn"}, {}),
+    "in c": ({"attention": "c", "kernels": "c", "join_projections": True}, {"dropout": 0.1}),
     "joined": ({**BF16, "join_projections": True, "micro_batch_tokens": 200}, {}),
     "kernels": ({**BF16, **FUSED}, {}),
     "held": ({**FUSED, "quantize": "nf4", "checkpointed_layers": 9, "feed_forward_tile": 96}, {}),

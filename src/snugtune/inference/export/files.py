@@ -45,7 +45,7 @@ class MergedModel:
         self.bytes = sum(map(size_of, self.tensors.values()))
 
     def write_weights(self, folder: Path) -> None:
-        _write_shards(self.tensors, folder)
+        write_shards(self.tensors, folder)
 
     def write_settings(self, folder: Path) -> None:
         saved = self._saved
@@ -82,7 +82,7 @@ def _export_dtype(saved: Saved, asked: Dtype | None) -> Dtype:
     return asked or (published if is_narrow and not (published == "fp16" and overflows) else "fp32")
 
 
-def _write_shards(tensors: dict[str, Writable], folder: Path) -> None:
+def write_shards(tensors: dict[str, Writable], folder: Path) -> None:
     shards: list[dict[str, Writable]] = []
     room = 0
     for name, tensor in tensors.items():
