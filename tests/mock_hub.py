@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 import transformers.utils.hub
-from huggingface_hub import constants, hf_api
+from huggingface_hub import RepoCard, constants, hf_api
 from huggingface_hub.utils import _http
 
 NAME = "maker/tiny"
@@ -46,11 +46,10 @@ class Hub:
             return self._listing(*path.removeprefix(f"/api/models/{NAME}").split("/")[1:])
         if made := self.uploads.get(name := path.removeprefix("/api/models/")):
             siblings = [{"rfilename": each} for each in made["files"]]
-            return (
-                200,
-                {},
-                json.dumps({"id": name, "private": made["private"], "siblings": siblings}).encode(),
-            )
+            card = made["files"].get("README.md", b"").decode()
+            tags = RepoCard(card).data.get("tags", []) if card.startswith("---") else []
+            info = {"id": name, "private": made["private"], "siblings": siblings, "tags": tags}
+            return 200, {}, json.dumps(info).encode()
         return self._missing("RepoNotFound")
 
     def take(self, path, body, address):

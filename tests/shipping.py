@@ -19,6 +19,21 @@ COUNTRIES = (
     "France Spain Italy Peru Chile Kenya Egypt Japan India Nepal Ghana Cuba Norway Sweden Poland".split()
 )
 ORDERS = [(country, count) for country in COUNTRIES for count in range(3, 9)]
+# What llama.cpp takes for granted, as the published models have it.
+SHAPES = {
+    "qwen3-moe": {"norm_topk_prob": True},
+    "gemma3": {
+        "layer_types": ["sliding_attention"] * 5 + ["full_attention"],
+        "num_hidden_layers": 6,
+        "query_pre_attn_scalar": 16,
+    },
+    "qwen3.5": {
+        "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+        "num_hidden_layers": 4,
+        "linear_key_head_dim": 16,
+        "head_dim": 256,
+    },
+}
 _GEMMA_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<start_of_turn>{{ m.role }}\n{{ m.content }}<end_of_turn>\n{% endfor %}"
     "{% if add_generation_prompt %}<start_of_turn>assistant\n{% endif %}"

@@ -8,13 +8,13 @@ from typing import Any
 from snugtune.api.inputs import passing_on
 from snugtune.data.trained_rows import TrainedRows
 from snugtune.inference.export import commands, ollama
-from snugtune.inference.export.adapter import adapter_tensors, write_adapter
+from snugtune.inference.export.adapter import adapter_tensors, public_base, write_adapter
 from snugtune.inference.export.card import model_card
 from snugtune.inference.export.check import check_export
 from snugtune.inference.export.files import MergedModel
 from snugtune.inference.export.folder import require_free, whole_or_absent
 from snugtune.inference.export.gguf.writing import GgufExport
-from snugtune.inference.export.pushing import Repository, files_to_publish
+from snugtune.inference.export.pushing import Repository, names_to_publish
 from snugtune.inference.saved import Saved
 from snugtune.inference.serving.loaded import deployment_of
 from snugtune.inference.serving.planning import Deployment
@@ -22,6 +22,7 @@ from snugtune.models.hub import quiet_libraries
 from snugtune.models.weights.publishing import size_of
 from snugtune.monitor.peak import own_peak, peak_resident_bytes
 from snugtune.spec.disk import require_disk
+from snugtune.spec.errors import InputError
 from snugtune.spec.machine import Machine
 from snugtune.spec.options import Name, Options
 from snugtune.spec.results import Emit, Event
@@ -51,6 +52,9 @@ def export(
         saved = Saved.open(os.fspath(run), needs_base=True)
         if asked.ollama is not None:
             ollama.require_new_name(asked.ollama)
+        if asked.adapter_only and asked.push and asked.push.lower() == public_base(saved)[0].lower():
+            message = f"--push {asked.push} would put the adapter in the place of the base that it needs."
+            raise InputError(message, "Give another name.")
         repository = None if asked.push is None else Repository(asked.push, asked.public)
         write = _as_gguf if is_gguf(path) else _as_folder
         result, files = write(saved, rows_of(saved)[0], path, asked, deployment_of(saved, machine), emit)
@@ -86,7 +90,9 @@ def _as_folder(
             fields["serve"] = commands.for_adapter(saved, folder)
         result = _result(saved, folder, asked, bytes=size, **fields)
         (draft / "README.md").write_text(model_card(saved, result), encoding="utf-8")
-    return result, dict(files_to_publish(folder))
+        # From the draft, since the user may put files of their own in the folder meanwhile.
+        names = names_to_publish(draft)
+    return result, {name: folder / name for name in names}
 
 
 def _as_gguf(
@@ -101,10 +107,12 @@ def _as_gguf(
 
 def _in_ollama(result: Export, name: str, modelfile: Path, emit: Emit) -> Export:
     emit("stage", phase="saving", stage=f"Creating {name} in Ollama")
-    if absent := ollama.create(name, modelfile):
-        emit("finding", finding=absent)
-        return result.model_copy(update={"findings": (*result.findings, absent)})
-    return result.model_copy(update={"ollama": name, "serve": f"ollama run {name}"})
+    absent = ollama.create(name, modelfile)
+    findings = [absent] if absent else ollama.check_renderer(name)
+    for finding in findings:
+        emit("finding", finding=finding)
+    created = {} if absent else {"ollama": name, "serve": f"ollama run {name}"}
+    return result.model_copy(update={**created, "findings": (*result.findings, *findings)})
 
 
 def _result(saved: Saved, out: Path, asked: Shipping, peak_bytes: int = 0, **fields: Any) -> Export:

@@ -11,6 +11,7 @@ import pytest
 import transformers
 from shipping import (
     ORDERS,
+    SHAPES,
     SMOL,
     SYSTEM,
     ask,
@@ -23,26 +24,14 @@ from shipping import (
 )
 
 import snugtune
+from snugtune.inference.export import ollama
+from snugtune.inference.export.commands import for_gguf
+from snugtune.inference.saved import Saved
 
 # On one worker, which then fetches llama.cpp and tunes each model once.
-pytestmark = pytest.mark.xdist_group("llama.cpp")
+pytestmark = [pytest.mark.xdist_group("llama.cpp"), pytest.mark.usefixtures("llama_cpp")]
 OLLAMA = shutil.which("ollama", path=Path(__file__).parents[3] / ".tools/bin") or shutil.which("ollama")
 QUICKLY = {"batch_size": 4, "held_out": 20, "answers": 0}
-# What llama.cpp takes for granted, as the published models have it.
-SHAPES = {
-    "qwen3-moe": {"norm_topk_prob": True},
-    "gemma3": {
-        "layer_types": ["sliding_attention"] * 5 + ["full_attention"],
-        "num_hidden_layers": 6,
-        "query_pre_attn_scalar": 16,
-    },
-    "qwen3.5": {
-        "layer_types": ["linear_attention"] * 3 + ["full_attention"],
-        "num_hidden_layers": 4,
-        "linear_key_head_dim": 16,
-        "head_dim": 256,
-    },
-}
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +48,12 @@ def ollama_address(tmp_path_factory):
         with running([OLLAMA, "serve"], f"http://{host}/api/version", home / "log", env=os.environ | own):
             yield f"http://{host}"
     shutil.rmtree(home)
+
+
+@pytest.fixture(scope="module")
+def needs_ollama(ollama_address, cannot_be_had):
+    if ollama_address is None:
+        cannot_be_had("needs Ollama: make .tools/bin/ollama")
 
 
 @pytest.fixture(scope="module")
@@ -88,9 +83,8 @@ def test_smollm2_in_llama_cpp_is_the_run(chat):
     assert sorted(path.name for path in Path(chat.out).parent.iterdir()) == ["Modelfile", "my tickets.gguf"]
 
 
+@pytest.mark.usefixtures("needs_ollama")
 def test_the_chat_model_gets_the_runs_prompt_and_stops_by_itself_in_ollama(chat, chat_run, ollama_address):
-    if ollama_address is None:
-        pytest.skip("needs Ollama: make .tools/bin/ollama")
     assert (chat.ollama, chat.serve) == ("tickets", "ollama run tickets")
     tokenizer = transformers.AutoTokenizer.from_pretrained(f"{chat_run}/model")
     asked = {
@@ -111,15 +105,34 @@ def test_the_chat_model_gets_the_runs_prompt_and_stops_by_itself_in_ollama(chat,
         snugtune.export(chat_run, Path(chat.out).with_name("again.gguf"), ollama="tickets")
 
 
-def test_the_openai_client_gets_its_answer_through_the_printed_llama_server(chat, chat_run, tmp_path):
-    from snugtune.inference.export.commands import for_gguf
-    from snugtune.inference.export.gguf.llama_cpp import LlamaCpp
-    from snugtune.inference.saved import Saved
-
-    # `chat` itself was told to go to Ollama.
-    printed = for_gguf(
-        Saved.open(chat_run), Path(chat.out), False, LlamaCpp(None, print).program("llama-server")
+@pytest.mark.slow
+@pytest.mark.usefixtures("needs_ollama")
+def test_a_system_prompt_reaches_ollama_whole_and_no_model_is_replaced(ollama_address, tmp_path):
+    system = {"role": "system", "content": 'Say """\n{{ .Prompt }}\u00a0\u200c\U000e0067 \\n'}
+    rows = [{"messages": [system, *each["messages"][1:]]} for each in tickets()]
+    base = tiny_with_known_tokenizer("llama", tmp_path / "base")
+    run = snugtune.train(base, rows, out=tmp_path / "run", max_steps=1, eval=False).out
+    export = snugtune.export(run, tmp_path / "model.gguf", prompts=0, ollama="odd")
+    asked = {"model": "odd", "stream": False, "_debug_render_only": True, "options": {"num_ctx": 256}}
+    shown = ask(f"{ollama_address}/api/chat", asked | {"messages": [question("Peru", 9)]})
+    expected = transformers.AutoTokenizer.from_pretrained(base).apply_chat_template(
+        [system, question("Peru", 9)], add_generation_prompt=True, tokenize=False
     )
+    assert shown["_debug_info"]["rendered_template"] == expected and not export.findings
+    file = Path(export.modelfile)
+    with pytest.raises(snugtune.SnugtuneError, match="already has a model odd"):
+        ollama.create("odd", file)
+    # As Ollama does by itself for some architectures.
+    file.write_text(file.read_text(encoding="utf-8") + "RENDERER qwen3-coder\n", encoding="utf-8")
+    assert ollama.create("rendered", file) is None
+    assert "qwen3-coder" in ollama.check_renderer("rendered")[0].message
+
+
+def test_the_openai_client_gets_its_answer_through_the_printed_llama_server(
+    chat, chat_run, llama_cpp, tmp_path
+):
+    # `chat` itself was told to go to Ollama.
+    printed = for_gguf(Saved.open(chat_run), Path(chat.out), False, llama_cpp.program("llama-server"))
     address = f"http://127.0.0.1:{(port := free_port())}"
     command = [*shlex.split(printed), "--port", str(port), "--threads", "1", "--ctx-size", "256"]
     with running(command, f"{address}/health", tmp_path / "log"):
@@ -226,6 +239,19 @@ def test_an_adapter_alone_is_proven_on_its_base(chat_run, tmp_path):
         f"--lora {export.out} --jinja --chat-template-file {tmp_path / 'lora.jinja'}"
     )
     assert sorted(path.name for path in tmp_path.iterdir()) == ["lora.gguf", "lora.jinja"]
+
+
+@pytest.mark.slow
+def test_an_rslora_adapter_is_served_by_the_printed_command_whatever_its_name(tmp_path):
+    run = tuned_tiny("llama", tmp_path, rslora=True, held_out=3, answers=0)
+    export = snugtune.export(run, tmp_path / "a,b.gguf", adapter_only=True, quant="f32", prompts=3)
+    assert export.held_out.gguf.loss == pytest.approx(export.held_out.run.loss, abs=5e-3)
+    # Any model of this shape will do as the base.
+    snugtune.export(run, tmp_path / "BASE.gguf", prompts=0)
+    address = f"http://127.0.0.1:{(port := free_port())}"
+    command = [*shlex.split(export.serve), "--port", str(port), "--threads", "1", "--ctx-size", "256"]
+    with running(command, f"{address}/health", tmp_path / "log", cwd=tmp_path):
+        assert [each["path"] for each in ask(f"{address}/lora-adapters")] == [export.out]
 
 
 @pytest.mark.slow

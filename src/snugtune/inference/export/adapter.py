@@ -1,8 +1,9 @@
 """Exporting an adapter alone, and what keeps other programs from loading one."""
 
 import json
+import math
 import re
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from snugtune.inference.export.files import scales_rope, write_usage
 from snugtune.inference.export.json_files import write_json
@@ -18,15 +19,22 @@ from snugtune.spec.errors import InputError
 from snugtune.spec.findings import Finding
 
 MERGE_INSTEAD = "Leave out --adapter-only, to export the merged model."
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+def last_name(path: str) -> str:
+    """On any system, since a run may have been made on another."""
+    return PureWindowsPath(path).name
 
 
 def public_base(saved: Saved) -> tuple[str, bool]:
     """The base model's name with no path of this machine in it, and whether it is known only as a folder."""
-    path = Path(saved.base_name)
-    if cached := re.search(r"/models--([^/]+)/snapshots/\w+$", path.as_posix()):
+    name = saved.base_name
+    if cached := re.search(r"/models--([^/]+)/snapshots/\w+$", PureWindowsPath(name).as_posix()):
         return cached[1].replace("--", "/"), False
-    is_local = path.is_absolute() or path.is_dir()
-    return path.absolute().name if is_local else saved.base_name, is_local
+    if Path(name).is_dir():
+        return Path(name).absolute().name, True
+    return (name, False) if _HUB_NAME.fullmatch(name) else (last_name(name), True)
 
 
 def adapter_of(saved: Saved) -> SavedAdapter:
@@ -43,7 +51,18 @@ def beyond_lora(saved: Saved) -> str | None:
         return "it was trained with DoRA"
     if whole := [key.removeprefix(KEY_PREFIX) for key in adapter.checkpoint.entries if ".lora_" not in key]:
         return f"it holds {whole[0]} whole{', since rows of it were trained' * adapter.has_new_rows}"
+    # vLLM takes PEFT's stacked matrices for only a few models.
+    if adapter.parameters(saved.source.skeleton()):
+        return "it adapts experts or their routers"
     return "it needs the base model's rotary positions to be scaled" if scales_rope(saved) else None
+
+
+def unfit_for_vllm(saved: Saved) -> str | None:
+    """vLLM gives every layer the scale of `lora_alpha` and `r`, whatever the patterns say."""
+    adapter = adapter_of(saved)
+    scales = map(adapter.config.scale, adapter.layers(saved.source.skeleton()))
+    is_even = all(math.isclose(each, adapter.alpha / adapter.rank) for each in scales)
+    return beyond_lora(saved) or (None if is_even else "its layers have scales of their own")
 
 
 def adapter_tensors(saved: Saved) -> dict[str, Writable]:
@@ -64,8 +83,8 @@ def write_adapter(saved: Saved, folder: Path) -> list[Finding]:
     write_tokenizer(saved, folder)
     write_usage(saved, saved.usage, folder)
     findings = []
-    if reason := beyond_lora(saved):
-        message = f"PEFT loads this adapter, but vLLM and llama.cpp do not: {reason}."
+    if reason := unfit_for_vllm(saved):
+        message = f"PEFT loads this adapter, but vLLM may refuse it or get it wrong: {reason}."
         findings.append(
             Finding(code="adapter-needs-peft", severity="warning", message=message, fix=MERGE_INSTEAD)
         )

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import yaml
 
-from snugtune.inference.export.adapter import public_base
+from snugtune.data.rewards.builtin import BUILT_IN
+from snugtune.inference.export.adapter import last_name, public_base
 from snugtune.inference.export.commands import for_gguf
 from snugtune.inference.export.files import scales_rope
 from snugtune.inference.saved import Saved
@@ -14,6 +15,8 @@ from snugtune.spec.job import Job
 from snugtune.spec.results import Scores
 from snugtune.spec.shipping import Export
 
+# It marks a repository as one that a later upload may replace.
+TAG = "snugtune"
 _SETTINGS = (
     "method",
     "rank",
@@ -25,6 +28,17 @@ _SETTINGS = (
     "max_target_length",
     "seed",
 )
+# Each is set only under the objectives that it applies to.
+_OF_THE_OBJECTIVE = {"beta", "preference_loss", "sft_weight", "undesirable_weight", "generations"}
+_UNLESS_DEFAULT = {
+    "rslora",
+    "dora",
+    "lora_plus",
+    "rope_scaling",
+    "label_smoothing",
+    "source_lang",
+    "target_lang",
+}
 _USE = """\
 ```python
 from transformers import {auto}, AutoTokenizer
@@ -46,14 +60,16 @@ def model_card(saved: Saved, export: Export) -> str:
     base, is_local = public_base(saved)
     front = {
         "library_name": "gguf" if export.quant else "peft" if export.adapter_only else "transformers",
-        "tags": ["snugtune"],
+        "tags": [TAG],
         **({} if is_local else {"base_model": base}),
     }
     settings = {
         "base model": base,
-        "data": ", ".join(Path(each).name for each in job.sources),
+        "data": ", ".join(map(last_name, job.sources)),
+        **(_objective(job) if saved.request else {}),
+        "started from": job.adapter and "an earlier adapter",
     } | job.model_dump(include=set(_SETTINGS), exclude_unset=True)
-    settings |= job.model_dump(include={"rslora", "dora", "lora_plus"}, exclude_defaults=True)
+    settings |= job.model_dump(include=_UNLESS_DEFAULT, exclude_defaults=True)
     settings |= {
         "base model's commit": saved.source.commit if saved.adapter else job.revision,
         "rank of each expert": job.expert_rank,
@@ -69,6 +85,7 @@ def model_card(saved: Saved, export: Export) -> str:
         f"# {_code(base)}, {'fine-tuned' if saved.run else 'exported'} with snugtune",
         "The base model's licence applies.",
         *(_in_llama_cpp(saved, export) if export.quant else _in_transformers(saved, export)),
+        *_labels(saved),
         "## Settings",
         _table(
             ["Setting", "Value"],
@@ -87,6 +104,23 @@ def model_card(saved: Saved, export: Export) -> str:
             "measured to be the run's."
         )
     return "\n\n".join(parts) + "\n"
+
+
+def _objective(job: Job) -> dict[str, object]:
+    """Of the user's own reward, neither the file nor the function is named."""
+    return {
+        "objective": "sft" if job.is_supervised else job.objective,
+        "reward": job.reward and (job.reward if job.reward in BUILT_IN else "a function of the author's"),
+        **job.model_dump(include=_OF_THE_OBJECTIVE),
+    }
+
+
+def _labels(saved: Saved) -> list[str]:
+    text = (
+        f"It was trained to answer with one of {len(saved.usage.labels)} labels. snugtune allows no other answer, "
+        "also when it scores the model. Other programs let it write anything."
+    )
+    return [text] if saved.usage.labels else []
 
 
 def _in_transformers(saved: Saved, export: Export) -> list[str]:

@@ -36,10 +36,9 @@ class MergedModel:
         self, saved: Saved, dtype: Dtype | None, deployment: Deployment, with_adapter: bool = True
     ) -> None:
         self._saved, self.dtype = saved, _export_dtype(saved, dtype)
-        self._base, is_stock = (
-            Weights(saved.source, saved.usage.quantize),
-            deployment.pins.get("path") == "stock",
-        )
+        # An adapter that goes alone is used on the base as it was published, however training quantized that.
+        self._base = Weights(saved.source, saved.usage.quantize if with_adapter else "none")
+        is_stock = deployment.pins.get("path") == "stock"
         adapter = saved.adapter if with_adapter else None
         self.tensors = merged_tensors(self._base, adapter, TORCH_DTYPES[self.dtype], is_stock)
         self.bytes = sum(map(size_of, self.tensors.values()))

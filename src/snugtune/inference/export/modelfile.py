@@ -1,9 +1,11 @@
 """Ollama's Modelfile. Ollama takes a Go template, so one is made from what the run's Jinja writes around each turn."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 from snugtune.data.records import Message
+from snugtune.data.sources import open_parts
 from snugtune.data.tokens.chat_format import ChatFormat
 from snugtune.data.tokens.shield import CUT
 from snugtune.data.tokens.template_traits import TemplateRefusal
@@ -15,7 +17,6 @@ from snugtune.spec.errors import InputError
 
 _MARK = "Qzturn{}zQ"
 _USUAL_CONTEXT = 4096
-_ESCAPES = {"\n": "\\n"}
 WITHOUT_OLLAMA = "Leave out --ollama. llama-server runs the GGUF with the template as it is."
 
 
@@ -63,14 +64,13 @@ class Layout:
         return text + self.asking
 
 
-def modelfile(saved: Saved, prompts: list[Prompt], gguf_name: str) -> str:
+def modelfile(saved: Saved, gguf_name: str) -> str:
     if saved.source.is_seq2seq:
         raise InputError("Ollama does not run encoder-decoder models such as T5.", "Leave out --ollama.")
     lines = [f'FROM "./{gguf_name}"']
     if saved.usage.is_chat:
-        system = _shared_system(prompts)
-        # A Modelfile has no escapes, so a text that could end its own quotes goes into the template.
-        is_quotable = bool(system and '"""' not in system and '"' not in system[0] + system[-1])
+        system = _shared_system(saved)
+        is_quotable = bool(system and _is_quotable(system))
         lines += [f'TEMPLATE """{Layout.of(saved).go_template(None if is_quotable else system)}"""']
         lines += [f'SYSTEM """{system}"""'] * is_quotable
     else:
@@ -95,10 +95,24 @@ def differing_prompts(saved: Saved, prompts: list[Prompt]) -> int:
     )
 
 
-def _shared_system(prompts: list[Prompt]) -> str | None:
-    firsts = [each.messages[0] for each in prompts if each.messages]
-    systems = {each["content"] if each["role"] == "system" else None for each in firsts}
-    return systems.pop() if len(systems) == 1 else None
+def _shared_system(saved: Saved) -> str | None:
+    """That of every trained row. The first few may share one that is only for their task, or their customer."""
+    systems: set[str | None] = set()
+    with suppress(InputError):
+        parts = open_parts(saved.request.job) if saved.request else []
+        records = (each for part in parts if part.role != "held_out" for each in part.source.records())
+        for first in (each.messages[0] for each in records if each.messages):
+            systems.add(first["content"] if first["role"] == "system" else None)
+            if None in systems or len(systems) > 1:
+                return None
+        return next(iter(systems), None)
+    return None
+
+
+def _is_quotable(text: str) -> bool:
+    """A Modelfile has no escapes, and Ollama drops what is not printable, such as a no-break space or a joiner."""
+    is_kept = all(each.isprintable() or each in "\t\r\n" for each in text)
+    return is_kept and '"""' not in text and '"' not in text[0] + text[-1]
 
 
 def _between(saved: Saved, *roles: str) -> list[str]:
@@ -126,5 +140,11 @@ def _rendered(saved: Saved, messages: tuple[Message, ...], tools: Tools = ()) ->
 
 def _go(text: str) -> str:
     """As a Go string, so that nothing in it is read as template or ends the Modelfile's quotes."""
-    escaped = re.sub(r'[\x00-\x1f"\\]', lambda found: _ESCAPES.get(found[0], f"\\u{ord(found[0]):04x}"), text)
-    return f'{{{{ "{escaped}" }}}}' if text else ""
+    return f'{{{{ "{"".join(map(_in_go, text))}" }}}}' if text else ""
+
+
+def _in_go(character: str) -> str:
+    if character.isprintable() and character not in '"\\':
+        return character
+    code = ord(character)
+    return "\\n" if character == "\n" else f"\\u{code:04x}" if code < 2**16 else f"\\U{code:08x}"

@@ -8,11 +8,17 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from snugtune.data.trained_rows import TRAINED_ROWS_FILE
-from snugtune.inference.export.commands import shell_line
+from snugtune.inference.export.card import TAG
+from snugtune.inference.export.commands import as_argument, shell_line
 from snugtune.spec.errors import InputError, SnugtuneError, cause_of
+from snugtune.spec.using import USAGE_FILE
 
-# Left from an earlier upload, these would be loaded in place of the new weights, or beside them.
-_WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(adapter_)?config\.json")
+# Left from an earlier upload, these would be loaded in place of the new files, or beside them.
+_LOADED = re.compile(
+    r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(adapter_|base_)?config\.json"
+    r"|(tokenizer|spiece)\.model|chat_template\.(jinja|json)|additional_chat_templates/.*"
+)
+_WEIGHT_ENDINGS = (".safetensors", ".bin", ".gguf", ".pt", ".pth", ".onnx")
 
 
 class Repository:
@@ -43,22 +49,28 @@ class Repository:
             address = self._hub.create_repo(self._name, private=not self._is_public, exist_ok=True)
             # Asked again, since it may have been made or opened up during the export.
             present = self._present_files()
-            stale = [each for each in present if _WEIGHTS.fullmatch(each) and each not in files]
+            stale = [each for each in present if _LOADED.fullmatch(each) and each not in files]
             changes = [
                 *(huggingface_hub.CommitOperationAdd(name, content) for name, content in files.items()),
                 *map(huggingface_hub.CommitOperationDelete, stale if out.is_dir() else ()),
             ]
             self._hub.create_commit(self._name, changes, commit_message="Upload a model tuned with snugtune")
+        except InputError as error:
+            # `hf upload` would go ahead, even into a repository that has become public.
+            raise SnugtuneError(
+                f"The export is in {out}, but it was not uploaded. {error.message}", error.fix
+            ) from error
         except Exception as error:
             flags = [*["--private"] * (not self._is_public), *["--exclude", TRAINED_ROWS_FILE] * out.is_dir()]
+            command = shell_line("hf", "upload", self._name, as_argument(out), *flags)
             raise SnugtuneError(
                 f"The export is in {out}, but it was not uploaded ({cause_of(error)}).",
-                f"With a token that may write to it, run: {shell_line('hf', 'upload', self._name, out, *flags)}",
+                f"With a token that may write to it, run: {command}",
             ) from error
         return str(address)
 
     def _present_files(self) -> list[str]:
-        """Refuses a repository that has the other visibility: creating it again would not change that."""
+        """Refuses a repository with some other model, or the other visibility, which creating it again keeps."""
         try:
             info = self._hub.model_info(self._name)
         except errors.HfHubHTTPError as error:
@@ -73,10 +85,17 @@ class Repository:
                 f"{self._name} already exists on the hub, and is {state}.",
                 f"{flag} --public, give another name, or change its visibility on the hub.",
             )
-        return [each.rfilename for each in info.siblings or ()]
+        names = [each.rfilename for each in info.siblings or ()]
+        weights = [each for each in names if each.endswith(_WEIGHT_ENDINGS)]
+        if weights and USAGE_FILE not in names and TAG not in (info.tags or ()):
+            raise InputError(
+                f"{self._name} already holds a model that snugtune did not upload ({weights[0]}).",
+                "Give another name, or delete its weights on the hub first.",
+            )
+        return names
 
 
-def files_to_publish(folder: Path) -> dict[str, Path]:
+def names_to_publish(draft: Path) -> list[str]:
     """Not the hashes of the trained rows, with which anybody could test a guess at one."""
-    files = (path for path in sorted(folder.rglob("*")) if path.is_file() and path.name != TRAINED_ROWS_FILE)
-    return {path.relative_to(folder).as_posix(): path for path in files}
+    files = (path for path in sorted(draft.rglob("*")) if path.is_file() and path.name != TRAINED_ROWS_FILE)
+    return [path.relative_to(draft).as_posix() for path in files]

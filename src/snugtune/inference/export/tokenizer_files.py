@@ -26,6 +26,8 @@ def write_tokenizer(saved: Saved, folder: Path) -> None:
     with as_os_error():
         tokenizer.save_pretrained(folder)
     with edited_json(folder / "tokenizer_config.json") as settings:
+        # It names code that the run never used, and llama.cpp's converter would fetch and run that unasked.
+        settings.pop("auto_map", None)
         if _copy_sentencepiece(saved, folder):
             # Beside that file, llama.cpp looks only here for the tokens that were added to it.
             added = tokenizer.added_tokens_decoder

@@ -2,7 +2,7 @@
 
 import psutil
 
-from snugtune.inference.export.adapter import MERGE_INSTEAD, adapter_of, beyond_lora
+from snugtune.inference.export.adapter import MERGE_INSTEAD, beyond_lora
 from snugtune.inference.export.gguf import unigram
 from snugtune.inference.export.gguf.converting import AS_A_FOLDER, NEWER_LLAMA_CPP, architecture
 from snugtune.inference.export.gguf.llama_cpp import LlamaCpp
@@ -20,10 +20,8 @@ _SERVER_BYTES, _STATE_TOKENS = 250 * 2**20, 256
 
 
 def require_convertible(saved: Saved, llama_cpp: LlamaCpp, is_adapter: bool) -> None:
-    if is_adapter:
-        has_stacks = adapter_of(saved).parameters(saved.source.skeleton())
-        if reason := beyond_lora(saved) or (has_stacks and "it adapts experts or their routers"):
-            raise InputError(f"llama.cpp cannot load this adapter: {reason}.", MERGE_INSTEAD)
+    if is_adapter and (reason := beyond_lora(saved)):
+        raise InputError(f"llama.cpp cannot load this adapter: {reason}.", MERGE_INSTEAD)
     if not llama_cpp.converter_knows(name := architecture(saved)):
         raise InputError(
             f"llama.cpp does not support the architecture {name}.", f"{NEWER_LLAMA_CPP} {AS_A_FOLDER}"

@@ -84,7 +84,9 @@ def _prompt(saved: Saved, record: Record, is_held_out: bool) -> Prompt | None:
         answers = [at for at, each in enumerate(messages) if at and is_trained(each)]
         turn = answers[-1] if answers and messages[-1]["role"] != "user" else len(messages)
         asked = "".join(each["content"] for each in messages[:turn])
-        prompt = _asking(saved, messages[:turn], record.tools) if len(asked) < _LONGEST_CHARACTERS else None
+        # llama-server continues an assistant's last turn, where the run begins another.
+        is_usable = len(asked) < _LONGEST_CHARACTERS and messages[turn - 1]["role"] != "assistant"
+        prompt = _asking(saved, messages[:turn], record.tools) if is_usable else None
         has_answer = prompt and turn < len(messages) and not record.is_rejected
         expected = prompter.expected_text(messages[: turn + 1], record.tools) if has_answer else ""
     positions = saved.source.facts.max_positions or 2**62

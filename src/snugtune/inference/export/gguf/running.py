@@ -58,10 +58,11 @@ class Server:
         grammar = "root ::= " + " ".join(f"<[{token}]>" for token in answer)
         asked = {"prompt": ids, "n_predict": len(answer), "grammar": grammar, "n_probs": 1, **_GREEDY}
         found = self._post("/completion", asked).get("completion_probabilities", [])
-        # It leaves out a token that ends inside a character, and one that is too unlikely for fp32.
-        if [each["id"] for each in found] != answer or any((each["logprob"] or 0) < -1e4 for each in found):
+        logs = [each["logprob"] for each in found]
+        # It leaves out a token that ends inside a character, or is too unlikely for fp32. NaN comes as null.
+        if [each["id"] for each in found] != answer or None in logs or min(logs) < -1e4:
             return None
-        return -sum(each["logprob"] for each in found)
+        return -sum(logs)
 
     def wait_until_ready(self) -> None:
         while self.process.poll() is None:

@@ -30,6 +30,8 @@ _DEFAULT_PROMPTS = 20
 _SPARE_BYTES = 2**26
 # Rounding to 16 bits changes an answer only at a near tie, so fewer than this agree only for a reason.
 _FEWEST_SAME_UNQUANTIZED, _FEWEST_SAME_STOPS, _MOST_ADDED_LOSS = 0.8, 0.8, 0.1
+# For an encoder-decoder, of which llama.cpp tells no loss.
+_MOST_LOST_CHRF = 10
 
 
 class GgufExport:
@@ -56,7 +58,7 @@ class GgufExport:
         self._is_proven = asked.prompts != 0
         self._prompts = choose_prompts(saved, trained, asked.prompts or _DEFAULT_PROMPTS)
         self._findings = needs.check_characters(saved, self._prompts * self._is_proven)
-        self._modelfile_text = modelfile(saved, self._prompts, out.name) if asked.ollama else None
+        self._modelfile_text = modelfile(saved, out.name) if asked.ollama else None
         self.modelfile = self._free_beside("Modelfile", f"{out.stem}.Modelfile") if asked.ollama else None
         template = commands.template_beside(saved, out, asked.adapter_only)
         self.template = template and self._free_beside(template.name)
@@ -173,6 +175,10 @@ class GgufExport:
             faults.append(
                 f"its held-out loss is {cost.gguf.loss:.3f}, where the run's is {cost.run.loss:.3f}"
             )
+        if cost and cost.run.loss is None and (cost.run.chrf or 0) > (cost.gguf.chrf or 0) + _MOST_LOST_CHRF:
+            faults.append(
+                f"its held-out chrF is {cost.gguf.chrf:.1f}, where the run's is {cost.run.chrf:.1f}"
+            )
         if faults:
             fix = (
                 "Try a --quant with more bits, such as q8_0."
@@ -184,6 +190,15 @@ class GgufExport:
             )
 
     def _check_modelfile(self) -> None:
+        if (
+            self._saved.request
+            and self._saved.usage.is_chat
+            and not any(each.where for each in self._prompts)
+        ):
+            message = "The run's rows are not at hand, so the Modelfile may lack their system prompt."
+            self._note(
+                "ollama-prompts-differ", "warning", message, "If they had one, add it there as SYSTEM."
+            )
         if count := differing_prompts(self._saved, self._prompts):
             message = (
                 f"Ollama's template words {count} of {len(self._prompts)} prompts otherwise than the run's. "
