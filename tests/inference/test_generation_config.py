@@ -132,3 +132,13 @@ def test_an_answer_does_not_depend_on_its_neighbours(readable, family, changes, 
     folder, prompts = readable(family, **changes), ["Hello", "word " * 12, "Count from 31."]
     alone = [texts(folder, [prompt], **decoding)[0] for prompt in prompts]
     assert texts(folder, prompts, **decoding) == alone and len(alone[0]) > 4
+
+
+@pytest.mark.slow
+def test_training_further_on_short_answers_keeps_room_for_the_earlier_ones(tiny_model, tmp_path):
+    model, limits = tiny_model("llama"), []
+    for name, answer in {"long": "one two three " * 10, "short": "yes"}.items():
+        rows = [{"prompt": "Count.", "completion": answer}]
+        model = snugtune.train(model, rows, max_steps=1, eval=False, out=tmp_path / name).out
+        limits.append(transformers.GenerationConfig.from_pretrained(f"{model}/model").max_new_tokens)
+    assert limits[1] == limits[0] > 30

@@ -14,7 +14,7 @@ from snugtune.models.weights.saving import save_usage, weights_file_bytes
 from snugtune.spec.disk import flush_to_disk, reserve
 from snugtune.spec.errors import InputError
 from snugtune.spec.units import format_size
-from snugtune.trainer.lineage import labels_learned
+from snugtune.trainer.lineage import earlier_answer_limit, labels_learned
 from snugtune.trainer.state import Order
 
 _DRAFT, _WEIGHTS_ROOM, _OTHER_ROOM = ".snugtune.model", "room-for-weights", "room-for-the-rest"
@@ -26,12 +26,12 @@ _OTHER_BYTES, _BYTES_PER_STEP = 2**16, 24
 def drafted(order: Order, source: ModelSource, data: Prepared, trained: TrainedRows) -> Iterator[None]:
     draft, setup = Path(order.out, _DRAFT), order.plan.setup
     size = weights_file_bytes(source, order.job, setup, bool(data.new_token_ids or order.job.adapter))
-    labels = labels_learned(order.job, data, source.is_seq2seq)
+    labels, least_limit = labels_learned(order.job, data, source.is_seq2seq), earlier_answer_limit(order.job)
     shutil.rmtree(draft, ignore_errors=True)
     try:
         try:
             draft.mkdir()
-            save_usage(source, order.base, data, setup, draft, labels)
+            save_usage(source, order.base, data, setup, draft, labels, least_limit)
             trained.save(draft)
             reserve(draft / _WEIGHTS_ROOM, size)
             reserve(draft / _OTHER_ROOM, _OTHER_BYTES + _BYTES_PER_STEP * order.plan.steps)

@@ -1,4 +1,4 @@
-"""The rows that a saved model, and the runs before it, were trained on."""
+"""What a saved model, and the runs before it, were trained on: rows, labels and lengths of answers."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -30,15 +30,26 @@ def rows_before(job: Job, later: tuple[Path, ...] = ()) -> Lineage:
 
 def labels_learned(job: Job, data: Prepared, is_seq2seq: bool) -> tuple[str, ...]:
     """The labels that the job's model will know. One that has also learned free text is held to none."""
-    folder = _earlier_run(job)
-    # An adapter's base may have moved, and is then where the job says.
-    saved = folder and replace(Saved.open(str(folder)), given_base=job.model if job.adapter else None)
+    saved = _earlier_model(job)
     known = saved.usage.labels if saved else ()
     if not job.is_supervised:
         return known
-    if not data.is_chat or (folder and not known):
+    if not data.is_chat or (saved and not known):
         return ()
     return labels_among(trained_answers(data.train, Prompter(data.tokenizer, is_seq2seq=is_seq2seq)), known)
+
+
+def earlier_answer_limit(job: Job) -> int:
+    """A model still writes the answers that an earlier run taught it, however short the new ones are."""
+    saved = _earlier_model(job)
+    return saved.answer_limit if saved and saved.request and saved.usage.is_chat else 0
+
+
+def _earlier_model(job: Job) -> Saved | None:
+    if (folder := _earlier_run(job)) is None:
+        return None
+    # An adapter's base may have moved, and is then where the job says.
+    return replace(Saved.open(str(folder)), given_base=job.model if job.adapter else None)
 
 
 def _earlier_run(job: Job) -> Path | None:

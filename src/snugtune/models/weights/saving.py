@@ -148,12 +148,13 @@ def save_usage(
     data: Prepared,
     setup: Setup,
     folder: Path,
-    labels: tuple[str, ...] = (),
+    labels: tuple[str, ...],
+    least_limit: int,
 ) -> None:
     """The tokenizer, and how to prompt and stop the model. None of it depends on training."""
     with as_os_error():
         data.tokenizer.save_pretrained(folder)
-    limit = answer_limit(data.train) if data.is_chat else None
+    limit = max(answer_limit(data.train), least_limit) if data.is_chat else None
     limit = data.max_target_length if data.report.objective == "grpo" else limit
     settings = source.generation
     if has_language_tokens(data.tokenizer):
