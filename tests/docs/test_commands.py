@@ -49,6 +49,7 @@ MODELS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "llama",
     "Qwen/Qwen3-8B": "llama",
     "Qwen/Qwen3.5-9B": "llama",
+    "Qwen/Qwen3.5-35B-A3B": "qwen3-moe",
     "meta-llama/Llama-2-7b-hf": "llama",
     "stabilityai/stablelm-2-1_6b": "stablelm",
 }
