@@ -1,5 +1,8 @@
 """Preference pairs, labelled rows and bare prompts, from a file to batches."""
 
+import csv
+import json
+
 import numpy as np
 import pytest
 from feedback import labelled, pairs, save_rows
@@ -49,6 +52,53 @@ FORMS = {
 def test_every_form_of_a_pair_is_the_same_record(tmp_path, form):
     (record,) = open_source(save_rows(tmp_path / "rows.jsonl", [FORMS[form]])).records()
     assert (record.messages, record.rival) == ((ASK, GOOD), (ASK, BAD))
+
+
+def save_table(path, rows, write=json.dumps):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        cells = ([each if isinstance(each, str) else write(each) for each in row.values()] for row in rows)
+        csv.writer(file).writerows([rows[0], *cells])
+    return str(path)
+
+
+def as_pandas_writes_arrays(value):
+    return str(np.array(value, object) if isinstance(value, list) else value)
+
+
+@pytest.mark.parametrize("write", [json.dumps, as_pandas_writes_arrays])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_pair_in_a_table_is_the_same_record(tmp_path, form, write):
+    (record,) = open_source(save_table(tmp_path / "rows.csv", [FORMS[form]], write)).records()
+    assert (record.messages, record.rival) == ((ASK, GOOD), (ASK, BAD))
+
+
+@pytest.mark.parametrize("form", ["explicit messages", "implicit messages", "openai"])
+def test_messages_that_were_cut_short_are_not_taken_for_text(tmp_path, form):
+    path = save_table(tmp_path / "rows.csv", [FORMS[form]], lambda value: json.dumps(value)[:-3])
+    with pytest.raises(snugtune.InputError, match=r"2: .*not valid JSON"):
+        list(open_source(path).records())
+
+
+def test_rejected_answers_alone_are_not_imitated(tmp_path):
+    with pytest.raises(snugtune.InputError, match="rejected"):
+        list(open_source(save_rows(tmp_path / "rows.jsonl", [{"rejected": [ASK, BAD]}])).records())
+
+
+def labelled_as(tmp_path, labels):
+    rows = [{"prompt": "Why?", "completion": "So.", "label": each} for each in labels.split()]
+    return open_source(save_table(tmp_path / "rows.csv", rows), objective="kto")
+
+
+@pytest.mark.parametrize("labels", ["TRUE FALSE", "1.0e+00 0.0", "１ 0", "t f", "Y N", "WAHR FALSCH"])
+def test_labels_as_programs_save_them(tmp_path, labels):
+    assert [each.is_rejected for each in labelled_as(tmp_path, labels).records()] == [False, True]
+
+
+def test_a_mistyped_label_is_a_bad_row_and_classes_are_no_labels(tmp_path):
+    for labels in ("true false flase true", "1 0 N/A 1"):
+        with pytest.raises(snugtune.InputError, match=r"4: its 'label' is neither true nor false"):
+            list(labelled_as(tmp_path, labels).records())
+    assert not any(labelled_as(tmp_path, each).has_labels for each in ("1 0 2 1", "yes no maybe"))
 
 
 def test_sides_that_ask_different_things_are_a_bad_row(tmp_path):

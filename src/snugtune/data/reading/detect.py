@@ -62,15 +62,18 @@ def detect(sample: Sample, prompt: Template | None, response: Template | None, o
     shape = shape or (_from_templates(sample, prompt, response) if prompt or response else _detected(sample))
     shape.objective = objective
     for column in names.named(sample.columns, names.LABEL) if isinstance(shape, Chat | Exchange) else ():
-        # Beside columns that the user chose, 0 and 1 may well be classes.
-        labels = sample.values(Field.column(column))
-        is_verdict = all(
-            truth(each) is not None and not ((prompt or response) and str(each)[0].isdigit())
-            for each in labels
-        )
+        is_verdict = _are_verdicts(sample.values(Field.column(column)), bool(prompt or response))
         if is_verdict and shape.used and names.fold(column) not in map(names.fold, shape.used):
             shape.label, shape.used = column, [*shape.used, column]
     return shape
+
+
+def _are_verdicts(labels: list[Any], has_templates: bool) -> bool:
+    """A few mistyped labels are broken rows. Were the column ignored for them, the bad answers would be imitated."""
+    others = [each for each in labels if truth(each) is None]
+    # A 2 makes classes of 0 and 1. Beside columns that the user chose, those may well be classes anyway.
+    are_classes = any(str(each)[0].isdigit() for each in (labels if has_templates else others))
+    return not are_classes and 4 * len(others) <= len(labels)
 
 
 def _detected(sample: Sample) -> Shape:
@@ -142,7 +145,8 @@ def _chat(sample: Sample) -> Shape | None:
     usual = names.named(sample.usual, names.CHAT)
     found = [column for column in usual if sample.mostly(column, lambda v: isinstance(unpacked(v), list))]
     if not found and not names.named(sample.usual, names.ANSWER | names.WEAK_ANSWER):
-        found = [column for column in sample.usual if sample.mostly(column, as_turns)]
+        others = (column for column in sample.usual if names.meaning(column) not in names.REJECTED)
+        found = [column for column in others if sample.mostly(column, as_turns)]
         found = found or names.named(usual, {"messages", "conversations"})
     if not sample.one_of(found):
         return None

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 from snugtune.data.reading.container import Fields
 from snugtune.data.reading.limits import BadRow
-from snugtune.data.reading.messages import as_turns, finished
+from snugtune.data.reading.messages import as_turns, finished, require_whole
 from snugtune.data.reading.shapes import Chat, Exchange, RowShape
 from snugtune.data.reading.tally import Tally
 from snugtune.data.reading.template import Field, Template
 from snugtune.data.records import Message, Record, trained_from
 
 # As Anthropic's HH-RLHF writes a conversation.
-_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
+_SPEAKER = re.compile(r"(?:^\s*|\r?\n\r?\n)(Human|Assistant): ?")
 
 
 class Pairs(RowShape):
@@ -46,7 +46,12 @@ class Pairs(RowShape):
 
     def record(self, row: Fields, tally: Tally) -> Record:
         values = [field.get(row) for field in self._fields]
-        if self._has_prompt or any(map(as_turns, values)):
+        for value in values:
+            require_whole(value)
+        if all(listed := [as_turns(value) for value in values]):
+            # ShareGPT's sides are single turns, which in a CSV cell would otherwise pass for answers in JSON.
+            row = row | {field.name: each for field, each in zip(self._fields, listed, strict=True)}
+        if self._has_prompt or any(listed):
             chosen, rejected = (side.record(row, tally) for side in self._sides)
         else:
             conversations = _from_texts([tally.text(value) for value in values])

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import warnings
 from typing import Any
 
@@ -64,6 +65,8 @@ def unpacked(value: Any) -> Any:
         pass
     try:
         with warnings.catch_warnings(action="ignore"):
+            # pandas writes a column of arrays as NumPy prints them, with a new line in place of each comma.
+            text = re.sub(r"\}\r?\n +\{", "}, {", text)
             # The round trip refuses sets and bytes, and makes every key a string.
             return decode(json.dumps(ast.literal_eval(text)))[0] if len(text) < 10**6 else value
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError, BadRow):

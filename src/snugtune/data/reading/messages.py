@@ -1,6 +1,7 @@
 """Bring OpenAI, ShareGPT and Anthropic conversations to the form that chat templates take."""
 
 import json
+import re
 from typing import Any
 
 from snugtune.data.reading.json_values import as_json, unpacked
@@ -40,7 +41,13 @@ _READ_KEYS = {
     ),
     *("toolcallid", "name", "masked", "id", "type"),
 }
-_TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+# Also as PostgreSQL exports them, and as spreadsheets do in some other languages.
+_TRUTHS = {
+    **dict.fromkeys(("true", "yes", "t", "y", "wahr", "vrai", "verdadero", "verdadeiro", "vero"), True),
+    **dict.fromkeys(("false", "no", "f", "n", "falsch", "faux", "falso"), False),
+}
+_LIST_START = re.compile(r"""\[\s*\{|\{\s*["']messages["']""")
+_SPEAKING = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](?:system|user|human|assistant|gpt)["']""")
 _EXCHANGE_KEYS = (
     ("user", "human", "input", "question", "prompt"),
     ("assistant", "output", "answer", "response"),
@@ -64,6 +71,13 @@ def as_turns(value: Any) -> list[Any] | None:
         if isinstance(speaker, str) and fold(speaker) in _ROLES and has_content:
             return turns
     return None
+
+
+def require_whole(value: Any) -> None:
+    """Messages that were cut short or mistyped in a cell must not be trained on as if they were text."""
+    is_messages = isinstance(value, str) and _LIST_START.match(value) and _SPEAKING.search(value)
+    if is_messages and isinstance(unpacked(value), str):
+        raise BadRow(f"it holds messages that are not valid JSON: {value[:40]!r}")
 
 
 def read_turns(turns: Any, tally: Tally) -> list[Message]:
@@ -190,7 +204,10 @@ def _is_marked_to_train(turn: dict[str, Any], parts: list[Any], tally: Tally) ->
 
 def truth(value: Any) -> bool | None:
     """None for anything but a yes or a no."""
-    return _TRUTHS.get(str(value).strip().lower().removesuffix(".0"))
+    try:
+        return {1.0: True, 0.0: False}.get(float(str(value)))
+    except ValueError:
+        return _TRUTHS.get(str(value).strip().lower())
 
 
 def _is_text_part(part: Any) -> bool:

@@ -11,7 +11,7 @@ from snugtune.data.reading.container import Fields
 from snugtune.data.reading.json_values import unpacked
 from snugtune.data.reading.languages import language
 from snugtune.data.reading.limits import BadRow
-from snugtune.data.reading.messages import as_turns, finished, read_tools, read_turns, truth
+from snugtune.data.reading.messages import as_turns, finished, read_tools, read_turns, require_whole, truth
 from snugtune.data.reading.tally import Tally
 from snugtune.data.reading.template import Field, Template
 from snugtune.data.records import Message, Record, trained_from
@@ -150,7 +150,7 @@ def _repeats(messages: list[Message], question: Message) -> int:
 def _side(template: Template, row: Fields, tally: Tally) -> str | list[Message]:
     if template.only_field is None:
         return template.render(row, tally)
-    value = template.only_field.get(row)
+    require_whole(value := template.only_field.get(row))
     # Text that holds one JSON object is an answer in JSON, even if that object has a role.
     turns = None if isinstance(value, str) and not value.startswith("[") else as_turns(value)
     return read_turns(turns, tally) if turns else tally.text(value)
