@@ -1,11 +1,14 @@
 import json
+import sys
 import time
 
 import pytest
 
 from snugtune.data.records import Record
 from snugtune.data.rewards.builtin import BUILT_IN
-from snugtune.data.rewards.reward import Answer, Reward, RewardError, naming_reward
+from snugtune.data.rewards.reward import Answer, Reward, naming_reward
+from snugtune.data.rewards.sql_process import Case, agreements
+from snugtune.spec.errors import RewardError
 
 TABLE = "CREATE TABLE books (title TEXT, genre TEXT, pages REAL)"
 KNOWN = 'SELECT title FROM books WHERE genre = "poetry" AND pages > 90'
@@ -14,6 +17,10 @@ KNOWN = 'SELECT title FROM books WHERE genre = "poetry" AND pages > 90'
 def record(prompt, answer, /, **row):
     turns = {"role": "user", "content": prompt}, {"role": "assistant", "content": answer}
     return Record("rows.jsonl", 7, turns, row=row)
+
+
+def sql_scores(row, *queries):
+    return BUILT_IN["sql"].scores([row] * len(queries), queries)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +63,7 @@ def test_number(expected, answer, is_right):
     ],
 )
 def test_sql_compares_rows_on_tables_that_it_fills(row, query, is_right):
-    assert BUILT_IN["sql"].score(row, query) is is_right
+    assert sql_scores(row, query) == [is_right]
 
 
 def test_sql_uses_the_rows_that_the_data_gives():
@@ -65,32 +72,70 @@ def test_sql_uses_the_rows_that_the_data_gives():
         KNOWN,
         context=f"{TABLE}; INSERT INTO books VALUES ('Odes; (new)', 'poetry', 99), ('B', '', 1);",
     )
-    assert BUILT_IN["sql"].score(row, "SELECT 'Odes; (new)'")
+    assert sql_scores(row, "SELECT 'Odes; (new)'") == [True]
 
 
-def test_sql_can_only_read_and_not_for_long(tmp_path):
-    file, started = tmp_path / "made.db", time.monotonic()
+def test_sql_can_only_read(tmp_path):
+    file = tmp_path / "made.db"
     row = record("Which?", KNOWN, context=f"{TABLE}; INSERT INTO none VALUES (1); ATTACH '{file}' AS other")
-    for query in (
+    queries = [
         f"ATTACH '{file}' AS other",
         f"VACUUM INTO '{file}'",
-        "DELETE FROM books RETURNING title",
+        "DELETE FROM books WHERE genre = 'poetry' AND pages > 90 RETURNING title",
         f"{KNOWN}; DROP TABLE books",
-        "PRAGMA database_list",
-        "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT max(i) FROM n",
-        "SELECT zeroblob(900000000) || 'x'",
-    ):
-        assert not BUILT_IN["sql"].score(row, query)
-    assert BUILT_IN["sql"].score(row, KNOWN.lower())
-    assert not file.exists() and time.monotonic() - started < 30
+        f"{KNOWN} AND (SELECT count(*) FROM pragma_database_list)",
+        f"{KNOWN} AND load_extension('{file}') IS NULL",
+    ]
+    assert sql_scores(row, *queries, KNOWN.lower()) == [False] * len(queries) + [True]
+    assert not file.exists()
+
+
+COUNTING = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT {}) "
+
+
+@pytest.mark.parametrize(
+    ("query", "little", "much"),
+    [
+        (COUNTING + "SELECT max(i) > 0 FROM n", 9, 10**6),
+        ("SELECT length(zeroblob({}) || 'x') >= 0", 9, 10**8),
+        (COUNTING + "SELECT 1 FROM n ORDER BY zeroblob(4000 - i % 2)", 9, 30_000),
+        (COUNTING + "SELECT hex(zeroblob(2000)) FROM n", 9, 10**4),
+    ],
+    ids=["instructions", "one value", "SQLite's memory", "the result"],
+)
+def test_a_query_that_takes_too_much_is_wrong(query, little, much):
+    queries = [query.format(each) for each in (much, little)]
+    assert agreements([Case((TABLE,), each, each) for each in queries]) == [False, True]
+
+
+@pytest.mark.slow
+def test_a_query_that_sqlite_cannot_interrupt_is_ended_and_the_others_are_judged():
+    slow, started = " || ".join(["ifnull(printf('%.*c', 1000000000, 'x'), '')"] * 9), time.monotonic()
+    # Each level has eight copies of the one before, once SQLite has flattened them.
+    levels = ", ".join(f"t{n + 1}(x) AS (SELECT {'+'.join('x' * 8)} FROM t{n})" for n in range(9))
+    huge = f"WITH t0(x) AS (SELECT pages FROM books), {levels} SELECT x FROM t9"
+    right, row = KNOWN.lower(), record(TABLE, KNOWN)
+    assert sql_scores(row, right, f"SELECT {slow}", right, huge, right) == [True, False, True, False, True]
+    assert time.monotonic() - started < 10
+
+
+def test_a_judge_that_fails_is_not_taken_for_wrong_answers(monkeypatch):
+    monkeypatch.setattr(
+        "snugtune.data.rewards.sql_process._COMMAND", [sys.executable, "-c", "exit('Broken')"]
+    )
+    with pytest.raises(RewardError, match="ended: Broken"):
+        sql_scores(record(TABLE, KNOWN), "SELECT 1")
 
 
 def test_sql_runs_nearly_all_the_answers_of_real_data(shared):
     rows = list(map(json.loads, (shared / "data/sql/validation.jsonl").read_text().splitlines()))[:100]
-    records = [record(row["question"], row["answer"], **row) for row in rows]
-    score = BUILT_IN["sql"].score
-    assert sum(score(each, each.row["answer"] + " ;") for each in records) >= 95
-    assert not any(score(each, each.row["answer"].partition(" WHERE ")[0] + " WHERE 0") for each in records)
+    found = [
+        (record(row["question"], row["answer"], **row), query)
+        for row in rows
+        for query in (row["answer"] + " ;", row["answer"].partition(" WHERE ")[0] + " WHERE 0")
+    ]
+    scores = BUILT_IN["sql"].scores(*zip(*found, strict=True))
+    assert sum(scores[::2]) >= 95 and not any(scores[1::2])
 
 
 class Letters:

@@ -95,3 +95,7 @@ def cause_of(error: BaseException, most: int = 200) -> str:
     """Another library's error in one line: its kind, and at most so many characters of its message."""
     line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {line[:most]}"
+
+
+class RewardError(SnugtuneError):
+    """The answers of a step could not be scored."""

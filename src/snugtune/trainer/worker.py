@@ -1,6 +1,7 @@
 """What every process does in a run: load, train and save."""
 
 import contextlib
+import shlex
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,6 @@ import torch
 from snugtune.data.frames import Frame
 from snugtune.data.packing import Batch
 from snugtune.data.prepare import Prepared
-from snugtune.data.rewards.reward import RewardError
 from snugtune.machine.budget import Budget, is_out_of_memory
 from snugtune.models.assemble import assemble
 from snugtune.models.checking import check_backbone
@@ -21,7 +21,7 @@ from snugtune.ops.fusing import COMPILER
 from snugtune.ops.kernels.kernel import KERNELS
 from snugtune.ops.mixers.fla import FLA
 from snugtune.planner.workload import Workload
-from snugtune.spec.errors import OverflowedError, SnugtuneError, StoppedError
+from snugtune.spec.errors import OverflowedError, RewardError, SnugtuneError, StoppedError
 from snugtune.spec.findings import Finding
 from snugtune.spec.results import Emit
 from snugtune.step.engines.building import build_engine
@@ -190,7 +190,7 @@ class Worker:
 
     def _how_to_go_on(self, checkpointer: Checkpointer) -> str:
         reward = self._order.job.reward
-        again = f" --reward {reward}" if reward and ".py:" in reward else ""
+        again = f" --reward {shlex.quote(reward)}" if reward and ".py:" in reward else ""
         return f"To go on from step {checkpointer.saved_step}, run: snugtune train {self._order.out} --resume{again}"
 
     def _save(self, engine: Engine, checkpointer: Checkpointer, state: RunState) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 
 from snugtune.data.records import Record
-from snugtune.data.rewards.sql import judge_for
+from snugtune.data.rewards.sql_process import Case, agreements
 from snugtune.data.tokens import turns
 from snugtune.spec.errors import InputError
 
@@ -39,6 +39,9 @@ class Exact:
     def score(self, record: Record, answer: str) -> bool:
         return answer.split() == expected_of(record).split()
 
+    def scores(self, records: Sequence[Record], answers: Sequence[str]) -> list[bool]:
+        return list(map(self.score, records, answers))
+
 
 class Number(Exact):
     """The same last number."""
@@ -61,24 +64,24 @@ class Sql(Exact):
     def check(self, records: Sequence[Record]) -> None:
         super().check(records)
         tried = records[:_ROWS_TRIED]
-        if not any(judge_for(_texts(each), expected_of(each)) for each in tried):
+        if not any(agreements([_case(each, expected_of(each)) for each in tried])):
             raise InputError(
                 f"--reward sql cannot run the answers in {tried[0].file}: "
                 f"none of the first {len(tried)} finds a row in SQLite.",
                 "Each row needs its tables, as CREATE TABLE statements in its prompt or in any column.",
             )
 
-    def score(self, record: Record, answer: str) -> bool:
-        judge = judge_for(_texts(record), expected_of(record))
-        return super().score(record, answer) or bool(judge and judge(answer))
+    def scores(self, records: Sequence[Record], answers: Sequence[str]) -> list[bool]:
+        are_same = super().scores(records, answers)
+        rest = zip(records, answers, are_same, strict=True)
+        found = iter(agreements([_case(record, answer) for record, answer, is_same in rest if not is_same]))
+        return [is_same or next(found) for is_same in are_same]
 
 
-def _texts(record: Record) -> tuple[str, ...]:
-    """Where its tables may be described."""
+def _case(record: Record, query: str) -> Case:
     columns = (value for value in (record.row or {}).values() if isinstance(value, str))
-    return *(text for text in columns if text != record.messages[-1]["content"]), *(
-        each["content"] for each in record.messages[:-1]
-    )
+    texts = [text for text in columns if text != record.messages[-1]["content"]]
+    return Case((*texts, *(each["content"] for each in record.messages[:-1])), expected_of(record), query)
 
 
 BUILT_IN = {"exact": Exact(), "number": Number(), "sql": Sql()}

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import inspect
 import math
+import shlex
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -18,17 +19,13 @@ from snugtune.data.prompting import Prompter
 from snugtune.data.reading.messages import as_turns
 from snugtune.data.records import Record
 from snugtune.data.rewards.builtin import BUILT_IN
-from snugtune.spec.errors import InputError, SnugtuneError, did_you_mean
+from snugtune.spec.errors import InputError, RewardError, did_you_mean
 from snugtune.spec.user_code import Function, failure_in, file_of, load_function, name_of
 
 # What a job file has in place of a function that was given in Python.
 _IN_PYTHON = "python:"
 # A job file may be somebody else's, so only what the caller has named is ever loaded.
 _NAMED: ContextVar[dict[str, str | Function]] = ContextVar("named_reward")
-
-
-class RewardError(SnugtuneError):
-    pass
 
 
 class Answer(NamedTuple):
@@ -65,13 +62,16 @@ class Reward:
             how = (
                 "Give the function again, as reward=."
                 if name.startswith(_IN_PYTHON)
-                else f"If you trust it, add: --reward {name}"
+                else f"If you trust it, add: --reward {shlex.quote(name)}"
             )
             raise InputError(
                 f"The job's reward is the function {name}, and code runs only when you name it yourself.", how
             )
         self.name = name
-        self._function = None if name in BUILT_IN else load_function(_NAMED.get()[name], "--reward")
+        self._function: Function | None = None
+        if name not in BUILT_IN:
+            # Kept, so that a file which loads a model of its own does so once for training and evaluation.
+            self._function = _NAMED.get()[name] = load_function(_NAMED.get()[name], "--reward")
 
     def check(self, records: Sequence[Record]) -> None:
         """So that rows which a built-in reward cannot judge are found before any training."""
@@ -80,8 +80,8 @@ class Reward:
 
     def __call__(self, answers: Sequence[Answer], prompter: Prompter, step: int = 0) -> Floats:
         if self._function is None:
-            score = BUILT_IN[self.name].score
-            return np.array([score(each.record, prompter.read(each.ids)[1]) for each in answers], float)
+            texts = [prompter.read(each.ids)[1] for each in answers]
+            return np.array(BUILT_IN[self.name].scores([each.record for each in answers], texts), float)
         try:
             return self._of_function(answers, prompter, step)
         except (Exception, SystemExit) as error:

@@ -2,21 +2,28 @@
 
 Data sets seldom have rows in their tables, and on empty tables every query agrees. So an empty table is filled with
 made-up rows, many of which hold the values that the known query looks for, or values just beside them.
+
+SQLite cannot be interrupted while it compiles a query or calls a function, and its limit on memory is for a whole
+process. So this file runs as a program of its own, and imports only the standard library.
 """
 
+import faulthandler
+import json
 import random
 import re
 import sqlite3
-import time
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 # The count ends a query at the same point on every machine. The clock is for steps that are each slow.
 _MOST_INSTRUCTIONS, _MOST_SECONDS = 2_000_000, 2.0
 _MOST_ROWS, _MOST_PAGES, _LONGEST_VALUE = 10_000, 4096, 4096
+_MOST_HEAP_BYTES, _MOST_RESULT_BYTES = 2**26, 2**24
 _MADE_UP_ROWS, _DATABASES, _TRIES = 24, 2, 6
 _FAILURES = (sqlite3.Error, ValueError, MemoryError, OverflowError)
 _READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
@@ -32,8 +39,9 @@ _FENCED = re.compile(r"```(?:sql\w*)?(.*?)(?:```|$)", re.IGNORECASE | re.DOTALL)
 Rows = list[tuple[Any, ...]]
 
 
-@lru_cache(maxsize=256)
-def judge_for(texts: tuple[str, ...], known: str) -> Callable[[str], bool] | None:
+# The answers to one prompt come together.
+@lru_cache(maxsize=1)
+def _judge_for(texts: tuple[str, ...], known: str) -> Callable[[str], bool] | None:
     """`texts` describe the tables. None if the known query fails on them, or finds nothing."""
     known, statements = _bare(known), _schema(texts)
     is_ordered = bool(re.search(r"\border\s+by\b", known, re.IGNORECASE))
@@ -69,23 +77,29 @@ def _connect(allowed: set[int], database: bytes | None = None) -> sqlite3.Connec
         connection.deserialize(database)
     # With no room to attach a database, and with sorting done in memory, nothing can open a file.
     connection.executescript(f"PRAGMA temp_store = MEMORY; PRAGMA max_page_count = {_MOST_PAGES}")
+    connection.execute(f"PRAGMA hard_heap_limit = {_MOST_HEAP_BYTES}")
     connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
     connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _LONGEST_VALUE)
     connection.set_authorizer(
         lambda action, *_: sqlite3.SQLITE_OK if action in allowed else sqlite3.SQLITE_DENY
     )
-    thousands, deadline = iter(range(_MOST_INSTRUCTIONS // 1000)), time.monotonic() + _MOST_SECONDS
-    connection.set_progress_handler(
-        lambda: next(thousands, None) is None or time.monotonic() > deadline, 1000
-    )
+    thousands = iter(range(_MOST_INSTRUCTIONS // 1000))
+    connection.set_progress_handler(lambda: next(thousands, None) is None, 1000)
+    # It ends the process from a thread of its own, whatever SQLite is doing.
+    faulthandler.dump_traceback_later(_MOST_SECONDS, exit=True)
     return connection
 
 
 def _result(database: bytes, query: str) -> Rows | None:
     with closing(_connect(_READING, database)) as connection, suppress(*_FAILURES):
-        rows = connection.execute(query).fetchmany(_MOST_ROWS)
-        # A sum in another order rounds differently.
-        return [tuple(round(each, 6) if isinstance(each, float) else each for each in row) for row in rows]
+        rows: Rows = []
+        room = _MOST_RESULT_BYTES
+        for row in islice(connection.execute(query), _MOST_ROWS):
+            if (room := room - sum(map(sys.getsizeof, row))) < 0:
+                return None
+            # A sum in another order rounds differently.
+            rows.append(tuple(round(each, 6) if isinstance(each, float) else each for each in row))
+        return rows
     return None
 
 
@@ -134,3 +148,13 @@ def _made_up_rows(columns: list[str], known: str, chance: random.Random) -> Iter
             chance.choice(values) if values and chance.random() < 0.7 else chance.randint(1, _MADE_UP_ROWS)
             for values in (sought[column.casefold()] for column in columns)
         ]
+
+
+def _main() -> None:
+    for texts, known, query in json.load(sys.stdin):
+        judge = _judge_for(tuple(texts), known)
+        print(int(bool(judge and judge(query))), flush=True)
+
+
+if __name__ == "__main__":
+    _main()

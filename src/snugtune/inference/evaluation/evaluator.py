@@ -10,7 +10,7 @@ import numpy as np
 
 from snugtune.data.held_out import HeldOut, Question
 from snugtune.data.prompting import answer_lengths, answer_limit
-from snugtune.data.rewards.reward import Answer, Reward, RewardError
+from snugtune.data.rewards.reward import Answer, Reward
 from snugtune.data.tokens.notices import counted
 from snugtune.data.tokens.repair import added_ids
 from snugtune.inference.evaluation.comparing import SAMPLES, Performance, by_source, compare, prediction_lines
@@ -25,7 +25,7 @@ from snugtune.inference.serving.footprint import Demand
 from snugtune.inference.serving.loaded import PlannedModel, free_memory
 from snugtune.inference.serving.planning import Deployment
 from snugtune.machine import heap
-from snugtune.spec.errors import InputError
+from snugtune.spec.errors import InputError, RewardError
 from snugtune.spec.findings import Finding, Severity
 from snugtune.spec.hardware import Hardware
 from snugtune.spec.results import Emit, Evaluation
