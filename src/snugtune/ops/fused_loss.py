@@ -7,6 +7,7 @@ from torch import Tensor
 
 from snugtune.ops.kernels.loss import cross_entropy
 from snugtune.ops.matmul import Matmul
+from snugtune.ops.plain_loss import scaled
 
 
 class FusedLoss(torch.autograd.Function):
@@ -56,7 +57,5 @@ class FusedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dtotal: Tensor) -> tuple[Tensor | None, ...]:
-        (dhidden_TD, *others), ctx.gradients = ctx.gradients, None
-        # With a dimension, the factor makes the product one in fp32. A loss scale may be beyond fp16's range.
-        dhidden_TD.mul_(dtotal.reshape(-1, 1))
-        return *[None] * 6, dhidden_TD, *(each if each is None else each.mul_(dtotal) for each in others)
+        gradients, ctx.gradients = ctx.gradients, None
+        return *[None] * 6, *scaled(gradients, dtotal)

@@ -27,7 +27,7 @@ class PlainLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dlosses: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return None, None, None, None, None, *_scaled(gradients, dlosses)
+        return None, None, None, None, None, *scaled(gradients, dlosses)
 
 
 class WeighedLater(torch.autograd.Function):
@@ -46,13 +46,13 @@ class WeighedLater(torch.autograd.Function):
             largest = dlosses_T.abs().amax().clamp_min(1e-30)
             weights_T1 = dlosses_T[:, None] / largest
             gradients = _by_chunks(ctx.layer, ctx.smoothing, True, weights_T1, *ctx.saved_tensors)[1]
-            return None, None, None, *_scaled(gradients, largest)
+            return None, None, None, *scaled(gradients, largest)
 
 
-def _scaled(gradients: list[Any], factor: Tensor) -> list[Tensor | None]:
+def scaled(gradients: list[Any], factor: Tensor) -> list[Tensor | None]:
     dhidden_TD, *others = gradients
-    # In fp32, since a loss scale may itself be beyond fp16's range.
-    dhidden_TD = dhidden_TD.float().mul_(factor.reshape(-1, 1)).to(dhidden_TD.dtype)
+    # With a dimension, the factor makes the product one in fp32. A loss scale may be beyond fp16's range.
+    dhidden_TD.mul_(factor.reshape(-1, 1))
     return [dhidden_TD, *(each if each is None else each.mul_(factor) for each in others)]
 
 

@@ -11,7 +11,7 @@ from snugtune.data.packing import Ints
 from snugtune.data.schedule import Schedule
 from snugtune.inference.generation.generate import Batching
 from snugtune.inference.serving.footprint import Demand, Footprint
-from snugtune.inference.serving.graphing import pool_bytes, share_of_launches
+from snugtune.inference.serving.graphing import share_of_launches
 from snugtune.inference.serving.placement import Needs, place
 from snugtune.inference.serving.placing import Placement
 from snugtune.machine import heap, host
@@ -19,6 +19,7 @@ from snugtune.machine.allocator import CUDA_CONTEXT, MIB
 from snugtune.models.source import ModelSource
 from snugtune.ops.stream import PINNED_EXCESS
 from snugtune.planner.cost import estimate
+from snugtune.planner.cost.workspaces import cublas_workspace_bytes, pool_bytes
 from snugtune.planner.problem import Problem
 from snugtune.planner.search.limits import why_not
 from snugtune.planner.search.variants import matmul_rate, usable_dtypes, variants
@@ -175,7 +176,7 @@ def _placed(
     staging = estimate.loading_bytes(dict(counts), setup, problem)
     passing = round((1 + _HOLES_SHARE) * needs.passing)
     if first.kind == "cuda":
-        overhead = CUDA_CONTEXT + estimate.cublas_workspace_bytes(first) + estimate.HEAP_SLACK_BYTES
+        overhead = CUDA_CONTEXT + cublas_workspace_bytes(first) + estimate.HEAP_SLACK_BYTES
     else:
         heap.release()
         overhead = host.resident_bytes() + estimate.HEAP_SLACK_BYTES
@@ -217,7 +218,8 @@ def _graphed(serving: Serving, demand: Demand, footprint: Footprint, problem: Pr
         if pinned:
             raise InputError(f"That setup cannot run: {reason}.", "Leave out: --set cuda_graphs=true")
         return serving
-    peak = serving.peak_bytes[0] + pool_bytes(setup, serving.batching, demand, footprint, problem)
+    rows = demand.beams * max(map(len, serving.batching.groups(demand.prompts, demand.limit, demand.beams)))
+    peak = serving.peak_bytes[0] + pool_bytes(rows, footprint.largest_numbers, setup, problem)
     seconds = _pass_seconds(setup, footprint, 0, problem, share_of_launches(demand.limit))
     graphed = replace(serving, setup=setup, peak_bytes=(peak, *serving.peak_bytes[1:]), pass_seconds=seconds)
     return graphed if pinned or (graphed.fits and seconds < _WORTH_GRAPHS * serving.pass_seconds) else serving

@@ -9,12 +9,12 @@ from snugtune.models.weights.checkpoint import READ_PIECE_BYTES
 from snugtune.ops.formats import QUANTIZE_PIECE
 from snugtune.planner.cost import sharing, timing
 from snugtune.planner.cost.sampling import Sampling, sampling_of
+from snugtune.planner.cost.workspaces import cublas_workspace_bytes
 from snugtune.planner.problem import Problem
 from snugtune.planner.trace.operations import UNKNOWN
 from snugtune.planner.trace.timeline import pinned_bytes
 from snugtune.planner.trace.tracing import Trace
 from snugtune.planner.workload import Sample
-from snugtune.spec.hardware import Hardware
 from snugtune.spec.setup import DTYPE_BYTES, Setup
 from snugtune.step.galore import STEPS_BETWEEN_SVDS
 
@@ -236,11 +236,6 @@ def first_use_bytes(setup: Setup, problem: Problem) -> int:
     # Experts bring so many shapes that both of its caches fill.
     caches = uses_onednn * (2 if problem.source.experts else 1)
     return _FIRST_USE_BYTES + caches * _ONEDNN_CODE_BYTES + setup.compile * _COMPILER_BYTES
-
-
-def cublas_workspace_bytes(hardware: Hardware) -> int:
-    """One for the forward pass's thread, and one for the backward's."""
-    return 64 * MIB if int(hardware.capability or 0) in (9, 10, 12) else 17 * MIB
 
 
 def loading_bytes(figures: Figures, setup: Setup, problem: Problem) -> int:

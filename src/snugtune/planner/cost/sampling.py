@@ -3,8 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
-from snugtune.machine.allocator import MIB
 from snugtune.models.t5 import T5_TYPES
+from snugtune.planner.cost.workspaces import pool_bytes
 from snugtune.planner.problem import Problem
 from snugtune.spec.setup import DTYPE_BYTES, Setup
 
@@ -14,8 +14,6 @@ _MOST_ROWS = 256
 _BYTES_FOR_A_LOGIT = 12
 # Where the caches need more than training does, they leave this share of the budget free.
 _SPARE_SHARE = 0.1
-# In a graph's pool: a token's activations, the allocator's pages, the graph itself and cuBLAS's workspace.
-_GRAPH_BYTES = 160 * MIB
 # Of a micro-batch's operations, those of its forward pass.
 _FORWARD_SHARE = 0.3
 
@@ -49,10 +47,8 @@ def sampling_of(
     can_replay = decodes and problem.hardware.kind == "cuda" and not (setup.streamed_layers or source.experts)
     is_converted = setup.quantize != "none" or setup.storage != setup.dtype
     if replays := can_replay and problem.pins.get("sampling_graphs", problem.pins.get("cuda_graphs", True)):
-        fixed += (
-            _GRAPH_BYTES + 2 * is_converted * figures["largest weight numbers"] * DTYPE_BYTES[setup.dtype]
-        )
-        each += logits
+        empty, with_one = (pool_bytes(n, figures["largest weight numbers"], setup, problem) for n in (0, 1))
+        fixed, each = fixed + empty, each + with_one - empty
     answers = min(schedule.batch_size, schedule.examples) * schedule.copies
     fitting = int((max(training, room - _SPARE_SHARE * problem.hardware.memory_bytes) - fixed) // each)
     turns = math.ceil(answers / min(max(1, setup.sampled_rows or min(fitting, _MOST_ROWS)), answers))
