@@ -2,14 +2,20 @@
 
 import json
 import math
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from feedback import labelled, pairs, save_rows
 from tiny import slow
 
 import snugtune
 from snugtune.step.engines.engine import Engine
+from snugtune.trainer import worker
+from snugtune.trainer.feeds import reference
 
 QUICK = {"batch_size": 4, "max_steps": 6, "lr": 0.02, "held_out": 10, "answers": 0}
 
@@ -80,6 +86,55 @@ def test_a_run_learns_and_resumes_bit_for_bit(tiny_model, tmp_path, name):
     assert weights_of(resumed) == weights_of(whole)
 
 
+# Each run is a fork, so that the libraries are imported once. It dies after step 3, whose work is not yet saved.
+KILLED = """
+import json, os, signal, sys
+from snugtune.api.training import train
+
+def die(event):
+    if event.kind == "step" and event.step == 3:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+for options in json.loads(sys.argv[1]):
+    if not os.fork():
+        train(**options, on_event=die)
+        os._exit(0)
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_a_run_of_each_objective_resumes_bit_for_bit_after_sigkill(tiny_model, tmp_path):
+    (file := tmp_path / "judge.py").write_text("def judge(completion_ids): return map(sum, completion_ids)")
+    common = {
+        "model": str(tiny_model("llama3")),
+        "batch_size": 4,
+        "max_steps": 5,
+        "lr": 0.02,
+        "save_every": 2,
+    }
+    jobs = [
+        common
+        | {"data": save_rows(tmp_path / f"{name}.jsonl", rows(12)), "out": str(tmp_path / name), **more}
+        for name, rows, more in (
+            ("dpo", pairs, {"eval": False}),
+            ("kto", labelled, {"eval": False}),
+            ("grpo", prompts, GRPO | {"eval": False, "reward": f"{file}:judge", "beta": 0.1}),
+        )
+    ]
+    killed = subprocess.run(
+        [sys.executable, "-c", KILLED, json.dumps(jobs)], capture_output=True, timeout=300
+    )
+    assert list(map(int, killed.stdout.split())) == [-signal.SIGKILL] * 3, killed.stderr
+    for job in jobs:
+        whole, events = snugtune.train(**job | {"out": job["out"] + "-whole"}), []
+        resumed = snugtune.train(job["out"], resume=True, reward=job.get("reward"), on_event=events.append)
+        assert [each.step for each in events if each.kind == "step"] == [3, 4, 5]
+        assert (resumed.losses, resumed.rewards) == (whole.losses, whole.rewards)
+        assert weights_of(resumed) == weights_of(whole) and len(set(whole.losses)) == 5
+
+
 @pytest.mark.slow
 def test_a_lost_reference_is_computed_again_by_the_starting_model(tiny_model, tmp_path):
     arguments = tiny_model("llama3"), save_rows(tmp_path / "rows.jsonl", pairs(12))
@@ -130,6 +185,9 @@ def test_a_failing_reward_names_its_row_and_loses_nothing(tiny_model, tmp_path, 
     file.write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\n" + sound.replace("FAULT", "pass"))
     code, _, errors = command("train", out, "--resume")
     assert code == 2 and "--reward" in errors and not (tmp_path / "ran").exists()
+    for others in (["train", "--out", tmp_path / "copy"], ["plan"], ["sweep", "--try", "lr=1,2"]):
+        command(others[0], out / "job.yaml", *others[1:])
+        assert not (tmp_path / "ran").exists()
     code, output, _ = command("train", out, "--resume", *named, "--json")
     assert code == 0 and len(json.loads(output)["rewards"]) == 3
     (tmp_path / "ran").unlink()
@@ -170,6 +228,25 @@ def test_what_does_not_suit_the_objective_is_refused(tiny_model, tmp_path, rows,
         snugtune.train(tiny_model("llama3"), data, out=tmp_path / "run", **settings)
     assert words in f"{caught.value.message} {caught.value.fix}"
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "rows"), [("llama3", pairs), ("flan-t5", labelled)])
+def test_a_sweep_on_one_loaded_model_keeps_its_start_as_the_reference(
+    tiny_model, tmp_path, monkeypatch, family, rows
+):
+    loads, scored, build = [], [], worker.build_engine
+    monkeypatch.setattr(worker, "build_engine", lambda *given: loads.append(1) or build(*given))
+    # Nothing is saved, so every trial scores the answers anew in each round, after another has trained.
+    monkeypatch.setattr(reference, "save", lambda _path, _key, found: scored.append(found[0].values.copy()))
+    tries, settings = (
+        {"lr": [0.01, 0.03], "dora": [False, True]},
+        {"batch_size": 4, "epochs": 2, "eval": False},
+    )
+    snugtune.sweep(tiny_model(family), rows(40), tries, out=tmp_path, **settings)
+    assert len(loads) == 2 and len(scored) >= 7 and np.isfinite(scored[0]).all()
+    for each in scored[1:]:
+        np.testing.assert_allclose(each, scored[0], rtol=1e-5)
 
 
 @pytest.mark.slow
