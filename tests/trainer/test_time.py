@@ -5,12 +5,15 @@ import sys
 from itertools import pairwise
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import yaml
 from processes import weights_of
 from spoiling import Cut
 
 import snugtune
+from snugtune.data.schedule import Schedule
+from snugtune.planner.workload import Workload
 from snugtune.spec import clock
 from snugtune.spec.job import Job
 from snugtune.spec.request import Request
@@ -73,6 +76,14 @@ def test_the_plan_is_sized_with_its_evaluation_and_epochs_are_a_limit(tiny_model
     assert snugtune.plan(*given, time="1min", epochs=2, eval=False, **job).steps == 40
     late = snugtune.plan(*given, time="0.5s", answers=0, **job)
     assert late.steps == 1 and "time-too-short" in [each.code for each in late.findings]
+
+
+def test_a_run_of_very_many_epochs_has_its_tokens_counted_from_the_first_ones(monkeypatch):
+    shuffles, shuffler = [], np.random.default_rng
+    monkeypatch.setattr(np.random, "default_rng", lambda seed: shuffles.append(seed) or shuffler(seed))
+    sizes = np.array([[length, 0, 1] for length in range(2, 13)])
+    assert Workload(sizes, Schedule(11, 4, 3 * 10**8, 0)).tokens == 77 * 10**8
+    assert len(shuffles) <= 1000
 
 
 def test_the_evaluation_takes_only_the_rows_that_there_is_time_for(tiny_model, tmp_path, now):

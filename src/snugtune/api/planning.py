@@ -13,6 +13,7 @@ from snugtune.models.source import ModelSource
 from snugtune.planner.planning import make_plan, plan_longest
 from snugtune.planner.problem import Problem
 from snugtune.planner.search.holding import limits_that_fit
+from snugtune.planner.search.remedies import at_length
 from snugtune.planner.stating import state_problems
 from snugtune.planner.trace.recorder import forget_operations
 from snugtune.spec.data_report import DataReport
@@ -41,7 +42,11 @@ def new_plan(request: Request, examples: int | None, longest: bool, is_paced: bo
             kept = prepared
             if prepared and not longest and (limits := limits_that_fit(job, problem, made)):
                 kept = prepare(shorter := job.model_copy(update=limits), source.facts)
-                made = make_plan(problems(shorter, kept)[number])
+                problem = problems(shorter, kept)[number]
+                made = make_plan(problem)
+            if longest and job.time:
+                # The steps that fit into the time are those at the length that was found.
+                problem = at_length(problem, made.max_length, stretch=True)
             made = sized_to_time(problem, made, kept, request).plan
             of_limits = check_limits(
                 problem.job.model_copy(update={"max_length": made.max_length}), source.facts

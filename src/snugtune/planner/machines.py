@@ -29,6 +29,7 @@ def at_present_pace(plan: Plan, rates: Rates) -> Plan:
     times = {
         "seconds": plan.seconds * slowdown,
         "seconds_range": tuple(each * slowdown for each in plan.seconds_range),
+        "reference_seconds": plan.reference_seconds * slowdown,
         "tokens_per_second": plan.tokens / (plan.seconds * slowdown),
     }
     return plan.model_copy(update=times)

@@ -165,7 +165,7 @@ def plan_of(chosen: Estimate, problem: Problem, spread: float) -> Plan:
         "seconds": seconds,
         "seconds_range": (seconds / spread, seconds * spread),
         "tokens_per_second": problem.workload.tokens / seconds,
-        "reference_seconds": chosen.reference_seconds * seconds / chosen.seconds,
+        "reference_seconds": chosen.reference_seconds,
         "memory": chosen.parts,
         "modelled": chosen.modelled,
     }

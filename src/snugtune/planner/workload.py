@@ -16,7 +16,9 @@ from snugtune.spec.setup import Setup
 
 # A longer run is judged by this many examples' worth of its steps, and by its heaviest steps.
 _SAMPLED_EXAMPLES, _HEAVIEST_STEPS = 20_000, 20
-_MOST_STEPS_SEARCHED, _LEAST_REHEARSED = 200_000, 8
+# The heaviest are looked for this far into the run. Each epoch costs a shuffle, however few its steps.
+_MOST_STEPS_SEARCHED, _MOST_EPOCHS_SEARCHED = 200_000, 1000
+_STEPS_AT_ONCE, _LEAST_REHEARSED = 1000, 8
 # Each graph takes several passes to make, so a short run gets fewer.
 _LEAST_FRAMES, _MOST_FRAMES, _BATCHES_FOR_A_FRAME = 2, 8, 16
 
@@ -153,17 +155,16 @@ class Workload:
     def _steps(self) -> tuple[list[Ints], list[Ints], int]:
         """The run's first steps, its heaviest later ones, and its tokens in all."""
         schedule = self.schedule
+        per_epoch = -(-schedule.examples // schedule.batch_size)
         if len(self.sizes) == 1:
-            per_epoch = -(-schedule.examples // schedule.batch_size)
             epochs, rest = divmod(schedule.steps, per_epoch)
             seen = epochs * schedule.examples + rest * schedule.batch_size
             step = np.repeat(
                 self.sizes, min(schedule.batch_size, schedule.examples, _SAMPLED_EXAMPLES), axis=0
             )
             return [step.repeat(schedule.copies, 0)], [], seen * schedule.copies * int(self.sizes[0, 0])
-        steps = list(itertools.islice(schedule, _MOST_STEPS_SEARCHED))
-        totals = np.array([self.sizes[step, 0].sum() for step in steps])
-        longest = np.array([self.sizes[step, 0].max() for step in steps])
+        steps = list(itertools.islice(schedule, min(_MOST_STEPS_SEARCHED, _MOST_EPOCHS_SEARCHED * per_epoch)))
+        totals, longest = _totals_and_longest(self.sizes[:, 0], steps)
         first = max(1, _SAMPLED_EXAMPLES // schedule.batch_size // schedule.copies)
         heavy = {
             index + first
@@ -246,6 +247,17 @@ def forked(sides: Ints, is_one_for_both: bool = False) -> Ints:
     first, second = (sides, sides) if is_one_for_both else (sides[::2], sides[1::2])
     trained = first[:, 2], second[:, 2]
     return np.stack([first[:, 0] + trained[1], first[:, 1], sum(trained), np.maximum(*trained)], axis=1)
+
+
+def _totals_and_longest(lengths: Ints, steps: list[Ints]) -> tuple[Ints, Ints]:
+    """For each step, its tokens in all and those of its longest example."""
+    totals, longest = [], []
+    for first in range(0, len(steps), _STEPS_AT_ONCE):
+        some = steps[first : first + _STEPS_AT_ONCE]
+        flat, starts = lengths[np.concatenate(some)], np.cumsum([0, *map(len, some[:-1])])
+        totals.append(np.add.reduceat(flat, starts))
+        longest.append(np.maximum.reduceat(flat, starts))
+    return np.concatenate(totals), np.concatenate(longest)
 
 
 def _heaviest(figures: np.ndarray) -> list[int]:

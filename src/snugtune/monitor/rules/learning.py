@@ -50,7 +50,7 @@ class SkippedSteps(Rule):
         self._skipped += [step] * bool(event.skipped)
         count, plan = len(self._skipped), self.history.plan
         is_going_on = event.skipped and step >= 20 and count - self._NORMAL_AT_FIRST > self._MANY * step
-        if not (is_going_on or (count and plan and step == plan.steps)):
+        if not (is_going_on or (count and plan and step == (event.steps or plan.steps))):
             return None
         return self.finding(
             f"{count} of {step} steps overflowed fp16 and were skipped.",

@@ -126,7 +126,8 @@ class SlowPace(Rule):
             return None
         span = seconds - marks[0][0]
         pace = (tokens - marks[0][1]) / span
-        rest = format_duration(max(0, plan.tokens - tokens) / pace)
+        in_all = plan.tokens * (event.steps or plan.steps) / plan.steps
+        rest = format_duration(max(0, in_all - tokens) / pace)
         return self.finding(
             f"For {format_duration(span)} the run has made {pace:,.0f} tokens/s, against a predicted "
             f"{plan.tokens_per_second:,.0f}. The rest would take {rest}.",
