@@ -13,7 +13,9 @@ from spoiling import Cut
 
 import snugtune
 from snugtune.data.prepare import prepare
+from snugtune.data.trained_rows import TRAINED_ROWS_FILE, Rows, TrainedRows
 from snugtune.models.source import ModelSource
+from snugtune.reports.progress import Tracker
 from snugtune.spec.request import Request
 from snugtune.trainer import worker
 from snugtune.trainer.sweeping import judging
@@ -62,6 +64,27 @@ def test_it_chooses_on_rows_that_are_neither_trained_on_nor_judged_on(swept):
     data = prepare(job, ModelSource.open(job).facts)
     rows = np.concatenate([data.train.rows, data.held_out.rows, data.set_aside.rows])
     assert sorted(rows) == list(range(80)) and len(data.set_aside) == swept[0].rows == job.set_aside
+
+
+def test_the_rows_that_chose_the_winner_count_as_seen(swept):
+    job = Request.of(Path(swept[0].out, "job.yaml"), {}).job
+    data = prepare(job, ModelSource.open(job).facts)
+    seen = TrainedRows.read(Path(swept[0].out, "model", TRAINED_ROWS_FILE))
+    assert seen.covers(Rows(data.set_aside, data.tables[0])).all()
+    assert not seen.covers(data.held_out_rows).any()
+
+
+@pytest.mark.slow
+def test_the_progress_line_counts_each_trials_own_steps(tiny_model, tmp_path):
+    tracker, lines = Tracker(), []
+
+    def hear(event):
+        if tracker.hear(event) and event.kind == "step":
+            lines.append(tracker.figures[1])
+
+    job = {"batch_size": 4, "eval": False, "on_event": hear}
+    snugtune.sweep(tiny_model("llama"), ROWS, {"max_steps": [2, 4]}, out=tmp_path, **job)
+    assert lines[:3] == ["step 1/2", "step 1/4", "step 2/4"]
 
 
 def test_a_cut_sweep_resumes_to_the_same_result(swept, tiny_model, tmp_path):

@@ -98,9 +98,12 @@ class Prepared:
         return None if self.held_out is None else Rows(self.held_out, self.tables[-1])
 
     def added_to(self, earlier: TrainedRows, job: Job) -> TrainedRows:
-        """What a model has seen once it is trained on this too."""
+        """What a model has seen once it is trained on this too. That includes the rows that a sweep chose it on."""
+        seen = self.train.of_rows(
+            np.concatenate([each.rows for each in (self.train, self.set_aside) if each])
+        )
         split_off = self.held_out_rows if self.report.held_out_is_split else None
-        return earlier.after(Rows(self.train, self.tables[0]), split_off, (job.prompt, job.response))
+        return earlier.after(Rows(seen, self.tables[0]), split_off, (job.prompt, job.response))
 
 
 def prepare(job: Job, model: ModelFacts, *, show: int = 0) -> Prepared:

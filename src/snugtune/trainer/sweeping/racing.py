@@ -65,7 +65,8 @@ def race(
                 if len(entries[number].scores) <= round_ and not entries[number].failure:
                     name = settings_text(entries[number].settings)
                     stage = f"Round {round_ + 1} of {len(plan)}: {name} trains to {share:.0%} of its run"
-                    emit("stage", phase="training", stage=stage)
+                    # Trials may differ in their steps and tokens, which a progress line goes by.
+                    emit("stage", phase="training", stage=stage, plan=runners[number].plan)
                     advance(number, share)
             # If all that were ahead have failed since, one that was stopped starts again.
             if not (best := ranked(ledger, round_) or best_sound(ledger)):
