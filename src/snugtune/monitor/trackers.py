@@ -33,7 +33,7 @@ class TensorBoard:
 
     def log(self, step: int, time: float, scalars: dict[str, float]) -> None:
         if not self._has_begun and "train/loss" in scalars:
-            # Tells readers to drop what an earlier sitting logged from this step on.
+            # Tells readers to drop what was logged from this step on before the run was resumed.
             self._write(wall_time=time, step=step, session_log={"status": self._protos.SessionLog.START})
             self._has_begun = True
         values = [{"tag": tag, "simple_value": value} for tag, value in scalars.items()]

@@ -78,7 +78,11 @@ def _choices(chosen: Estimate, search: Search) -> Iterator[tuple[str, str, str]]
         yield "attention", f"Attention uses {_KERNEL_NAMES[setup.attention]}", reason
     if problem.traits.has_delta_rule and setup.path != "stock":
         is_plain = setup.mixer == "plain"
-        why = next(why_no_fla(problem.hardware), "its kernels need 16 bits") if is_plain else "they apply"
+        why = (
+            next(why_no_fla(problem.hardware), "its kernels need 16 bits")
+            if is_plain
+            else "this GPU can run it"
+        )
         yield (
             "mixer",
             f"The delta rule uses {'plain PyTorch' if is_plain else 'flash-linear-attention'}",

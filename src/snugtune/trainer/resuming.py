@@ -24,9 +24,7 @@ _READ_BY_CONTENT = {"data", "eval_data", "tokenizer", "encoding"}
 # Left out, these come from the data, and a change in that is the thing to tell.
 _FROM_THE_DATA = {"max_length", "max_target_length", "epochs"}
 _KEEP_OR_START_ANEW = "Resume with the same {}, or start a new run with another --out."
-_IF_UNCHANGED = (
-    " If the data is the same, an earlier snugtune made other tokens of it, as the changelog says."
-)
+_IF_UNCHANGED = " If the data is the same, an earlier snugtune tokenized it differently: see the changelog."
 
 
 class ResumePoint(NamedTuple):

@@ -64,7 +64,7 @@ def run(
         changes = " ".join(
             f"{key}={value}".lower() for key, value in plan.setup.differences(order.plan.setup).items()
         )
-        message = f"{failure.message} It goes on with {changes}, which learns the same."
+        message = f"{failure.message} The run continues with {changes}, which does not change what it learns."
         emit("finding", finding=Finding(code=code, severity="warning", message=message))
         emit("plan", plan=plan)
         start_from = Checkpoints(Path(order.out)).latest(lambda finding: emit("finding", finding=finding))

@@ -20,7 +20,7 @@ from snugtune.trainer.ending import loading_seconds, plan_ending
 from snugtune.trainer.feeds.preferences import STRETCH
 from snugtune.trainer.pacing import Deadline
 
-# The setup is searched for again if the run is so many times longer or shorter, and has the time for that.
+# The search is repeated if the run is this many times longer or shorter than first planned, and lasts this long.
 _OTHER_LENGTH, _LEAST_SECONDS_TO_PLAN_TWICE = 3, 600
 _MANY_EPOCHS = 10
 
@@ -111,16 +111,16 @@ def _explained(plan: Plan, problem: Problem, ending: float, most: int, is_late: 
     schedule, given = problem.workload.schedule, format_duration(problem.job.time or 0)
     epochs = plan.steps / math.ceil(schedule.examples / schedule.batch_size)
     reason = (
-        f"{given} leave room for about {plan.steps:,} steps, or {epochs:.2g} epochs, with "
-        f"{format_duration(ending)} kept for saving and evaluating. The count follows the measured pace."
+        f"About {plan.steps:,} steps, or {epochs:{'.2g' if epochs < 10 else ',.0f'}} epochs, fit into {given}, with "
+        f"{format_duration(ending)} kept for saving and evaluating. The run adjusts that count to its measured pace."
     )
     if plan.steps == most:
         reason = f"The {plan.steps:,} steps that the job allows are predicted to fit into {given}."
     findings = []
     if is_late:
         message = (
-            f"--time gives {given}, and one step with the loading, saving and evaluating around it is "
-            "predicted to take longer than what is left of that. The run takes a step all the same."
+            f"--time is {given}, which is predicted to be too short to load the model, take one step, "
+            "save and evaluate. The run still takes one step, and may end late."
         )
         fix = "Give more time, or add --no-eval."
         findings.append(Finding(code="time-too-short", severity="warning", message=message, fix=fix))

@@ -40,7 +40,7 @@ class RunState(BaseModel):
     # The step whose weights are kept for having the lowest of those.
     best_step: int | None = None
     peak_bytes: int = 0
-    # After so many steps, the run aimed for so many in all. Only a run with `--time` has several.
+    # From a count of steps done to the total that the run aimed for from then on. Only `--time` gives several.
     resized: dict[int, int] = {}
     # Of `--time`, by all the commands so far.
     spent_seconds: float = 0.0

@@ -224,11 +224,11 @@ class Worker:
             kept = (
                 f"The trained weights are in {self._checkpoints.path}."
                 if is_kept
-                else "Nor could a checkpoint."
+                else "No checkpoint could be written either."
             )
             step = state.steps if is_kept else checkpointer.saved_step
             raise SnugtuneError(
                 f"{out / 'model'} could not be written: {failure.rstrip('.')}. {kept}",
-                f"Mend that. To go on from step {step}, run: snugtune train {out} --resume",
+                f"Fix the cause. To go on from step {step}, run: snugtune train {out} --resume",
             )
         self._group.max(0)

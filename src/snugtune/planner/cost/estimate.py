@@ -27,7 +27,7 @@ _FIRST_USE_BYTES, _ONEDNN_CODE_BYTES = 60 * MIB, 60 * MIB
 _TUNING_BYTES = 256 * MIB
 _COMPILER_BYTES = 120 * MIB
 # Holes in the C library's heap, beside a fixed allowance. They follow the few largest tensors that come and go,
-# so they are a large share of a small step and a small share of a large one. `trainer.budget` holds them to this.
+# so they are a large share of a small step and a small share of a large one. `machine.budget` holds them to this.
 HEAP_SLACK_BYTES = 30 * MIB
 _HOLES_SHARE, _HOLES_MOST_BYTES, _HOLES_SHARE_BEYOND = 0.18, 80 * MIB, 0.02
 # Batches of other lengths cut the caching allocator's blocks otherwise than the traced ones.

@@ -65,7 +65,7 @@ def when_more_would_not_help(table: tuple[Scaling, ...], batch_size: int) -> Ite
             cause = (
                 f"a step has only {batch_size} examples"
                 if batch_size <= row.processes
-                else "launches and traffic set the pace"
+                else "the time goes to launching kernels and to communication between GPUs"
             )
             cards = f"{row.processes} GPU{'s' * (row.processes > 1)}"
             yield f"More than {cards} would not help: {cause}. A larger --batch-size changes that."

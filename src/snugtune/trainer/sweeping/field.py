@@ -103,7 +103,7 @@ def line_up(
         )
         for each in requests
     ]
-    # The hungriest goes first, and the others take its setup if they can, so that they share its loaded model.
+    # The largest goes first, and the others take its setup if they can, so that they share its loaded model.
     order = sorted(range(len(jobs)), key=lambda number: _hunger(jobs[number]), reverse=True)
     first, machine = jobs[order[0]], requests[0].machine
 

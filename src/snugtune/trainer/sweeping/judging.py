@@ -10,7 +10,7 @@ from snugtune.trainer.sweeping.ledger import Entry, Ledger, trial_folder
 def rounds(trials: int, is_timed: bool) -> list[tuple[int, float]]:
     """For each round, how many trials take part, and the share of its own run that each has done by the end.
 
-    Six trials reach a tenth, three a quarter and two a half. On a clock the winner is owed more of the time.
+    Six trials reach a tenth, three a quarter and two a half. With `--time` the shares are halved.
     """
     sizes = [trials]
     while sizes[-1] > 2:

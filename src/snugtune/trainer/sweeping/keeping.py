@@ -65,7 +65,7 @@ def kept_or_loaded(order: Order, group: Group, load: Callable[[], Engine]) -> En
         return load()
     if shelf and not shelf[0].suits(order):
         shelf.clear()
-    # The trial before this one still has its optimizer's state, in cycles.
+    # Reference cycles still hold the optimizer's state of the previous trial.
     free_memory()
     if shelf:
         return Engine(shelf[0].started_anew(order.job), group)
