@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from snugtune.data.corpus import Corpus
 from snugtune.data.held_out import HeldOut, Question
 from snugtune.inference.evaluation.json_scores import are_json, field_match_of_each, json_scores
 from snugtune.inference.evaluation.label_scores import confusion, label_scores, scores_by_label
@@ -45,7 +44,7 @@ class Performance:
 
 
 def compare(
-    corpus: Corpus,
+    held_out: HeldOut,
     questions: Sequence[Question],
     base: Performance,
     tuned: Performance,
@@ -54,8 +53,9 @@ def compare(
     labels: Sequence[str] = (),
     beta: float = 0.1,
 ) -> Evaluation:
-    """Answers that are not scored are only shown."""
-    counts, expected = _imitated_counts(corpus, questions), [question.expected for question in questions]
+    """`questions` are those that were answered. Unless they `are_scored`, their answers are only shown."""
+    corpus, counts = held_out.corpus, _imitated_counts(held_out)
+    expected = [question.expected for question in questions]
 
     def samples(numbers: Sequence[int]) -> tuple[Sample, ...]:
         rows = ((questions[n].prompt, expected[n], base.answers[n], tuned.answers[n]) for n in numbers)
@@ -101,10 +101,11 @@ def compare(
     )
 
 
-def _imitated_counts(corpus: Corpus, questions: Sequence[Question]) -> NDArray[np.int64]:
+def _imitated_counts(held_out: HeldOut) -> NDArray[np.int64]:
     """The tokens that the loss is taken on. A bad answer has none, and nor has a prompt that came with no answer."""
-    has_answers = not questions or any(each.record.row is None or each.expected for each in questions)
-    return answer_counts(corpus)[:, 0] * ~corpus.bad * has_answers
+    bare = [each.content for each in held_out.questions if each.record.row is not None and not each.expected]
+    has_answer = ~np.isin(held_out.rows.column("content"), np.array(bare, np.int64))
+    return answer_counts(held_out.corpus)[:, 0] * (has_answer & ~held_out.corpus.bad)
 
 
 def _by_answers(
@@ -127,10 +128,7 @@ def by_source(
         is_its = np.isin(held_out.rows.column("content"), hashes)
         asked = np.flatnonzero(np.isin([question.content for question in questions], hashes)).tolist()
         if is_its.any():
-            counts, expected = (
-                _imitated_counts(held_out.corpus, questions)[is_its],
-                [questions[n].expected for n in asked],
-            )
+            counts, expected = _imitated_counts(held_out)[is_its], [questions[n].expected for n in asked]
             base, tuned = (_scores(each.on(is_its, asked), counts, expected, labels) for each in models)
             yield SourceScores(
                 name=name, examples=int(is_its.sum()), answered=len(asked), base=base, tuned=tuned

@@ -136,7 +136,7 @@ class Evaluator:
         base, tuned = self._measured(self._rewarded(self._performances()))
         are_scored = self._are_scored and bool(questions)
         result = compare(
-            held_out.corpus,
+            held_out,
             questions,
             base,
             tuned,

@@ -76,16 +76,17 @@ class Comparison:
 
 def judge(loss: Comparison | None, answers: Comparison | None, is_repaired: bool) -> dict[str, Any]:
     """As the fields of `Evaluation`. After a repair, `loss` covers only rows that have none of the new tokens."""
-    # The other measures are the very thing that is wanted. chrF is only like it, and says less than the loss.
+    # Accuracy, matching fields, preferences and rewards measure the task itself, so they outrank the loss.
+    # chrF only measures likeness to the expected text, so the loss outranks it where the losses are comparable.
     goes_by_answers = answers is not None and (is_repaired or answers.measure != "chrf")
     chosen, other = (answers, loss) if goes_by_answers else (loss, answers)
     if chosen is None:
         why = (
-            "each has a token that the base model never saw, so the losses cannot be compared"
+            "every row has a token that the base model never saw, so the losses cannot be compared"
             if is_repaired
-            else "none has a good answer"
+            else "no row has an answer to measure the loss on"
         )
-        text = f"Too few rows to tell: {why}, and none was answered."
+        text = f"The models cannot be compared: {why}, and no generated answer was scored."
         return {"verdict": "inconclusive", "verdict_text": text}
     opening = {
         "better": "The tuned model is better than the base",
