@@ -66,7 +66,9 @@ def test_a_page_shows_no_more_of_a_path_than_tells_it_apart(tmp_path, monkeypatc
         finding = {"code": "c", "severity": "note", "message": f"See {data}.", "fix": "Empty /home/ann/tmp."}
         run = run_folder(tmp_path / name / "run", [snugtune.Event(kind="finding", time=0, finding=finding)])
         job = re.sub(r"(?m)^(data|model): .*\n", "", (run / "job.yaml").read_text())
-        (run / "job.yaml").write_text(f"{job}\nmodel: /home/ann/models/tiny\ndata: {data}\n")
+        (run / "job.yaml").write_text(
+            f"{job}\nmodel: /home/ann/models/tiny\ndata: {data}\nreward: /home/ann/judge.py:score\n"
+        )
         runs.append(run)
     one, both = page_of(runs[0]), page_of(*runs, out=tmp_path)
     assert all(text in one for text in ("<td>rows.csv<", "<td>tiny<", "See rows.csv.", "Empty ~/tmp."))

@@ -8,7 +8,7 @@ from typing import Any
 
 from snugtune.reports.record import Run
 
-_PATH_SETTINGS = ("model", "data", "eval_data", "tokenizer", "adapter")
+_PATH_SETTINGS = ("model", "data", "eval_data", "tokenizer", "adapter", "reward")
 
 
 class ShortPaths:
