@@ -32,6 +32,7 @@ def test_a_result_stands_for_its_run_and_runs_may_come_in_a_list(chat_run, tmp_p
         (lambda run: snugtune.train(torch.nn.Linear(1, 1), [ROW]), "type Linear.*\n.*save_pretrained"),
         (lambda run: snugtune.load(torch.nn.Linear(1, 1)), "save_pretrained"),
         (lambda run: snugtune.evaluate(run.eval), "type Evaluation.*\n.*result of snugtune.train"),
+        (lambda run: snugtune.export(torch.nn.Linear(1, 1), "out"), "type Linear"),
         (lambda run: snugtune.report([]), "empty"),
         (lambda run: snugtune.generate(run, 7), "is a int"),
         (lambda run: snugtune.generate(run), "There is no prompt"),
@@ -66,6 +67,10 @@ def test_a_flag_of_another_library_gets_ours(command):
     assert code == 2 and "Here that is called --lr." in errors
     code, _, errors = command("train", "model", "data", "--epoch", "1")
     assert code == 2 and "--epochs" in errors
+    for flag, wanted in (("--max_length", "--max-length"), ("--max-length", "requires an argument")):
+        code, _, errors = command("eval", "run", flag)
+        assert code == 2 and wanted in errors and "Here that is called" not in errors
+    assert "Here that is called" not in command("eval", "run", "--dataset", "rows.jsonl")[2]
 
 
 def test_a_chats_commands_never_reach_the_model(command, chat_run, monkeypatch):

@@ -1,6 +1,5 @@
 """Exporting a run to where models are used: transformers, vLLM, llama.cpp, Ollama and the hub."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,7 @@ from snugtune.monitor.peak import own_peak, peak_resident_bytes
 from snugtune.spec.disk import require_disk
 from snugtune.spec.errors import InputError
 from snugtune.spec.machine import Machine
-from snugtune.spec.options import Name, Options
+from snugtune.spec.options import Name, Options, as_name
 from snugtune.spec.results import Emit, Event
 from snugtune.spec.shipping import Export, Shipping, is_gguf
 from snugtune.trainer.lineage import rows_of
@@ -49,7 +48,7 @@ def export(
         machine, asked = given.take(Machine), given.take(Shipping)
         asked.check(path)
         require_free(path)
-        saved = Saved.open(os.fspath(run), needs_base=True)
+        saved = Saved.open(as_name(run, "run"), needs_base=True)
         if asked.ollama is not None:
             ollama.require_new_name(asked.ollama)
         if asked.adapter_only and asked.push and asked.push.lower() == public_base(saved)[0].lower():

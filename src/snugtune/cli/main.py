@@ -17,6 +17,10 @@ from snugtune.spec.collector import own_the_process
 from snugtune.spec.errors import InputError, SnugtuneError
 
 
+def _setting(flag: str) -> str:
+    return flag.lstrip("-").replace("-", "_")
+
+
 class _Commands(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
         """An unknown flag that another library has gets the name that it has here."""
@@ -27,8 +31,10 @@ class _Commands(TyperGroup):
             if flag := getattr(error, "option_name", None):
                 from snugtune.spec.other_names import hint_for
 
-                known = [str(each.name) for each in self.commands[ctx.invoked_subcommand].params]
-                if hint := hint_for(flag.lstrip("-").replace("-", "_"), known, as_flag=True):
+                params = self.commands[ctx.invoked_subcommand].params
+                known = [_setting(each) for param in params for each in param.opts if each.startswith("--")]
+                # One of ours that lacks its value, or is spelled with underscores, is best left to typer.
+                if _setting(flag) not in known and (hint := hint_for(_setting(flag), known, as_flag=True)):
                     raise InputError(f"There is no such flag: {flag}.", hint.strip()) from None
             raise
 
