@@ -34,7 +34,7 @@ def test_a_result_stands_for_its_run_and_runs_may_come_in_a_list(chat_run, tmp_p
         (lambda run: snugtune.evaluate(run.eval), "type Evaluation.*\n.*result of snugtune.train"),
         (lambda run: snugtune.export(torch.nn.Linear(1, 1), "out"), "type Linear"),
         (lambda run: snugtune.report([]), "empty"),
-        (lambda run: snugtune.generate(run, 7), "is a int"),
+        (lambda run: snugtune.generate(run, 7), "of the type int"),
         (lambda run: snugtune.generate(run), "There is no prompt"),
         (lambda run: snugtune.evaluate(run, [ROW], eval_data=[ROW]), "both name the rows"),
         (lambda run: snugtune.evaluate(run, eval_data=[{"prompt": "a"}]), "<eval_data>"),

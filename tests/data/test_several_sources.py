@@ -124,7 +124,7 @@ def test_each_source_is_scored_and_the_job_file_reproduces_the_run(sources, tiny
         ({"weights": "1,1000000000"}, "would repeat"),
         ({"held_out": 60}, "leaves none"),
         ({"held_out": 2.5}, "a share such as"),
-        ({"held_out": 0.1, "no_eval": True}, "rules out --no-eval"),
+        ({"held_out": 0.1, "no_eval": True}, "cannot be used with --no-eval"),
         ({"encoding": "rot13"}, "no encoding 'rot13'"),
         ({"prompt": "{absent}"}, "absent"),
     ],

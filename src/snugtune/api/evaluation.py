@@ -33,7 +33,7 @@ _OPTIONS = (
     *("answers", "max_new_tokens", "beams", "repetition_penalty", "quantize", "memory", "ram", "set"),
     *("template_arg", "hold_to_labels", "metric", "reward"),
 )
-# The limits that each finding shows to have cut the run's own examples.
+# For each limit, the findings which show that it cut some of the run's own examples.
 _CUT_BY = {
     "max_length": {"answer-cut-away", "truncated", "source-truncated", "split-into-windows"},
     "max_target_length": {"target-truncated"},
@@ -88,7 +88,7 @@ def evaluate(
         evaluator.plan(deployment)
         for model in evaluator.models:
             model.fitting("--max-length or --max-new-tokens")
-        evaluator.announce("--answers N asks for fewer.")
+        evaluator.announce("To answer fewer rows, add --answers N.")
         result = evaluator.run(Path(out) if out else None)
         for failure in (each for each in result.findings if each.code == "metric-failed"):
             kept = f" The answers are in {result.predictions}." if result.predictions else ""
@@ -121,5 +121,6 @@ def _own_rows(saved: Saved, given: Options) -> HeldOut:
             saved.with_tokenizer(prepared.tokenizer)
             return held_out_of(job, prepared, saved.source.facts)
     raise InputError(
-        f"{saved.run or saved.name} held no rows out.", "Name the data to evaluate on, after it."
+        f"{saved.run or saved.name} has no held-out rows.",
+        "Name the data to evaluate on: snugtune eval RUN DATA",
     )

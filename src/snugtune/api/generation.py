@@ -95,7 +95,10 @@ class Conversation:
         decoding = Options("generate", options, _OF_AN_ANSWER).take(Decoding)
         self._options, self._system = options, options.get("system")
         if self._system and not self.saved.usage.is_chat:
-            raise InputError(f"--system does not apply: {self.saved.name} continues a text.", "Leave it out.")
+            raise InputError(
+                f"--system does not apply: {self.saved.name} is not a chat model, and only continues text.",
+                "Leave it out.",
+            )
         self._held = self._labels if decoding.hold_to_labels else None
         limit = decoding.max_new_tokens or (self._held.limit if self._held else self.saved.answer_limit)
         self._decoding = decoding.model_copy(update={"max_new_tokens": limit})
@@ -103,7 +106,9 @@ class Conversation:
     def with_options(self, options: dict[str, Any]) -> Self:
         """The same loaded model, decoded in another way."""
         for key in options.keys() & set(_OPTIONS) - set(_OF_AN_ANSWER):
-            raise InputError(f"{key} is settled when a model is loaded.", "Give it to snugtune.load.")
+            raise InputError(
+                f"{key} cannot be changed once the model is loaded.", "Give it to snugtune.load."
+            )
         changed = copy.copy(self)
         changed._settle(self._options | given_among(options))
         return changed
@@ -135,7 +140,9 @@ class Conversation:
         elif isinstance(prompt, str | Mapping):
             asked = [{"role": "user", "content": filled_prompt(self.saved.usage.prompt, prompt)}]
         else:
-            raise InputError(f"A prompt is a {type(prompt).__name__}.", "Give text, or a dict of fields.")
+            raise InputError(
+                f"A prompt is of the type {type(prompt).__name__}.", "Give text, or a dict of fields."
+            )
         if not asked or not all(
             isinstance(each, dict) and "role" in each and isinstance(each.get("content"), str)
             for each in asked

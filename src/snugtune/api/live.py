@@ -21,8 +21,10 @@ _SECONDS_BETWEEN_DRAWINGS = 0.5
 
 @contextmanager
 def on_the_whole_device(on_event: OnEvent | None) -> Iterator[OnEvent | None]:
-    """For a call that plans for all the memory. Gives what should hear its events: in a notebook, a live view,
-    unless the caller listens for them."""
+    """Unloads the models that `load` keeps, since this call plans for all the memory.
+
+    It yields the listener for the call's events. That is `on_event`, or in a notebook a live view if there is none.
+    """
     unload_residents()
     shell = ipython.get_ipython() if (ipython := sys.modules.get("IPython")) else None
     if not hasattr(shell, "kernel"):

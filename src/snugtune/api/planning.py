@@ -61,7 +61,7 @@ def inspect_data(model: Name, data: Any = None, *, show: int = 0, **options: Any
     """What would be trained on, with the first `show` examples decoded."""
     with quiet_libraries(), rows_as_files({"data": data, **options}) as (options, _):
         if show < 0:
-            raise InputError(f"--show is {show}.", "Give the number of examples to show, or 0.")
+            raise InputError(f"--show cannot be {show}.", "Give the number of examples to show, or 0.")
         job = from_earlier_run(Request.of(model, options).job)
         source = ModelSource.open(job)
         return prepare(job.model_copy(update={"revision": source.commit}), source.facts, show=show).report

@@ -21,7 +21,7 @@ def plan(
     with rows_as_files({"data": data, **options}) as (options, given_files):
         request = Request.of(model, options)
         if request.job.data is not None and examples is not None:
-            raise InputError("--examples stands in for data, and data was given.", "Leave one out.")
+            raise InputError("--examples is for planning without data, but data was given.", "Leave one out.")
         request = at_one_commit(request)
         # Rows that are given in memory get a file of another name each time.
         kept = None if given_files else KeptPlan.of(request, examples, longest)

@@ -26,7 +26,7 @@ def sweep(
 ) -> SweepResult:
     """Try every combination of settings, stop the losers early, and finish the winner's run.
 
-    `tries` is such as `{"lr": [1e-4, 1e-3], "rank": [8, 32]}`. The other arguments are those of `train`.
+    `tries` looks like `{"lr": [1e-4, 1e-3], "rank": [8, 32]}`. The other arguments are those of `train`.
     """
     checked = checked_tries(tries, options)
     options["metric"] = load_metrics(options.get("metric"))

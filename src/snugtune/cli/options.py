@@ -102,15 +102,15 @@ LEARNING = [
     ),
     Flag("schedule", str, "The learning-rate schedule. Default: linear.", "linear|cosine|constant"),
     Flag("warmup", float, "Share of the steps that warm up. Default: 0.05."),
-    Flag("weight_decay", float, "Default: 0."),
+    Flag("weight_decay", float, "The optimizer's weight decay. Default: 0."),
     Flag("max_grad_norm", float, "Clip gradients to this norm; 0 for never. Default: 1."),
-    Flag("label_smoothing", float, "Default: 0."),
+    Flag("label_smoothing", float, "Label smoothing in the supervised loss. Default: 0."),
     Flag(
         "dropout",
         float,
         "Replaces the model's own dropout rates. Default: as in its config, but 0 in DPO, KTO and GRPO.",
     ),
-    Flag("lora_dropout", float, "Default: 0."),
+    Flag("lora_dropout", float, "Dropout on the adapters' inputs. Default: 0."),
     Flag(
         "eval_every",
         int,
@@ -128,7 +128,11 @@ LEARNING = [
 ]
 REWARD = Flag("reward", str, "What scores an answer under GRPO.", "exact|number|sql|FILE.py:FUNCTION")
 OBJECTIVE = [
-    Flag("beta", float, "How tightly the model is held to its start. Default: 0.1, and 0 for GRPO."),
+    Flag(
+        "beta",
+        float,
+        "The strength of the KL penalty against the starting model. Default: 0.1, and 0 for GRPO.",
+    ),
     Flag("preference_loss", str, "DPO's loss. Default: sigmoid.", "sigmoid|ipo|normalized"),
     Flag("sft_weight", float, "The weight of a supervised loss on DPO's chosen answers. Default: 0."),
     Flag("undesirable_weight", float, "KTO's weight for the rows that are labelled false. Default: 1."),

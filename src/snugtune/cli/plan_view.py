@@ -65,7 +65,7 @@ def show_plan(console: Console, plan: Plan) -> None:
     )
     if plan.reference_seconds:
         console.print(
-            f"          and first about {format_duration(plan.reference_seconds)} to score the answers"
+            f"          plus about {format_duration(plan.reference_seconds)} for the base model to score the answers"
         )
     ram, disk = format_size(plan.host_ram_bytes or 0), format_size(plan.disk_bytes or 0)
     spill = f" and {format_size(plan.spill_bytes)} for streaming" if plan.spill_bytes else ""

@@ -6,7 +6,7 @@ import platform
 import sys
 from pathlib import Path
 
-# A sliver that glibc caches for a thread keeps the freed tensor beside it from serving the next one of its size.
+# A small chunk in glibc's per-thread cache stops the freed tensor beside it from being reused for one of its size.
 # The heap then grows past the plan, and each step pays for pages that were given back.
 _CACHE_TUNABLE = "glibc.malloc.tcache_count"
 # With a card the tensors are not on this heap, and the cache makes launches quicker. On Linux, and under WSL.

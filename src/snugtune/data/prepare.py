@@ -165,7 +165,7 @@ def prepare(job: Job, model: ModelFacts, *, show: int = 0) -> Prepared:
     if ending and not others:
         shorten_generation_prompt(tokenizer, ending)
         message = (
-            f"The chat template's generation prompt ends in {ending!r}, but it begins none of the data's answers so. "
+            f"The chat template's generation prompt ends in {ending!r}, but no answer in the data begins that way. "
             "The template that is saved with the result leaves that out, and so prompts the model as it was trained."
         )
         findings = [each for each in findings if each.code != "prompt-differs"]

@@ -124,7 +124,7 @@ class Prompter:
 
 
 def filled_prompt(form: PromptForm | None, given: str | Mapping[str, Any]) -> str:
-    """Fields go where the run's template has them. Text fills a lone field, unless it has the template's words."""
+    """Fills the run's template. Plain text goes into its only field, unless it already has the template's words."""
     template = Template.parse(form.template, "The run's prompt template") if form else Template()
     names = list(dict.fromkeys(field.name for field in template.fields))
     if isinstance(given, str):
@@ -172,7 +172,7 @@ def answer_lengths(corpus: Corpus) -> list[int]:
 
 
 def answer_limit(corpus: Corpus) -> int:
-    """Room for the longest answer and a tenth more. Among long answers, the longest twentieth are outliers."""
+    """The longest answer plus 10%. Above 256 tokens the 95th percentile stands in for it, to leave outliers out."""
     lengths = answer_lengths(corpus)
     longest = min(max(lengths), max(_ORDINARY_ANSWER_TOKENS, int(np.quantile(lengths, 0.95))))
     return -(-int(1.1 * longest + 1) // 16) * 16

@@ -9,7 +9,7 @@ import numpy as np
 from snugtune.data.packing import Ints
 from snugtune.spec.job import Job
 
-# Unasked, checks take about a twentieth of a run, and there are none where that is too little to tell anything.
+# By default the checks together take about 5% of a run's time. There are none if that would cover too few rows.
 _CHECKS, _SHARE_OF_RUN_IN_A_CHECK, _FEWEST_ROWS = 5, 0.025, 8
 _CHECKS_WITH_PATIENCE = 20
 

@@ -47,7 +47,7 @@ def open_parts(job: Job) -> list[Part]:
     """Each source of training data, and then the held-out data that has files of its own."""
     if job.held_out and (job.eval_data or not job.eval):
         raise InputError(
-            f"--held-out rules out --{'eval-data' if job.eval else 'no-eval'}.", "Leave one out."
+            f"--held-out cannot be used with --{'eval-data' if job.eval else 'no-eval'}.", "Leave one out."
         )
     parts, validation = [], []
     for name, source in _open_all(job).items():
@@ -82,7 +82,7 @@ def _open_all(job: Job) -> dict[str, Source]:
         raise InputError("No data was given.", "Name a file, a folder or a hub data set after the model.")
     if len(set(listed)) < len(listed):
         raise InputError(
-            f"A source is given twice: {names.listed(listed)}.", "To see it more, use --weights."
+            f"A source is given twice: {names.listed(listed)}.", "To train on it more often, use --weights."
         )
     if job.weights and len(job.weights) != len(listed):
         message = f"--weights has {len(job.weights)} numbers, for these sources: {names.listed(listed)}."

@@ -134,8 +134,8 @@ def _plain(name: str) -> Callable[[Run], Iterator[Line]]:
 # Title, unit, whether it runs by step and not by time, whether it starts at zero, and its lines.
 _KINDS: list[tuple[str, str, bool, bool, Callable[[Run], Iterator[Line]]]] = [
     ("Reward", "mean of the answers", True, False, _of_feedback("reward")),
-    ("Preference accuracy", "share ranked right", True, False, _of_feedback("preference_accuracy")),
-    ("Reward margin", "better less worse", True, False, _of_feedback("margin")),
+    ("Preference accuracy", "share ranked correctly", True, False, _of_feedback("preference_accuracy")),
+    ("Reward margin", "chosen minus rejected", True, False, _of_feedback("margin")),
     ("Answer length", "tokens", True, True, _of_feedback("answer_tokens")),
     ("Loss", "per trained token", True, False, _loss),
     ("Speed", "tokens a second", True, True, _speed),

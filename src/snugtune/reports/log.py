@@ -16,7 +16,7 @@ from snugtune.spec.results import Event
 # The finding that a run logs when it fails or is stopped.
 STOPPED = "run-stopped"
 _EVENT_START = b'{"format_version"'
-# A running job logs a reading more often than this, so a longer gap is a break between two sittings.
+# A running job logs a reading more often than this, so a longer gap is the time between a stop and a resume.
 _LONGEST_GAP_SECONDS = 60.0
 
 

@@ -50,7 +50,7 @@ def outlook(run: Run) -> str:
         case "improving":
             return f"Held-out loss was still improving at step {max(curve):,}, so more steps or data should help."
         case "level":
-            return f"Held-out loss had levelled off by step {max(curve):,}: more data may help, more steps hardly."
+            return f"Held-out loss had levelled off by step {max(curve):,}, so try more data rather than more steps."
         case "near zero":
             return (
                 f"Held-out loss was near zero by step {max(curve):,}, so this data has little left to teach."

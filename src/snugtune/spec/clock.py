@@ -11,7 +11,7 @@ _CLOCK = ContextVar[tuple[float, float] | None]("clock", default=None)
 
 @contextmanager
 def clock_running(earlier_seconds: float = 0.0) -> Iterator[None]:
-    """A clock that is running already goes on, so the command line can count the imports too."""
+    """Nested calls keep the outer clock, which lets the command line start it before the slow imports."""
     began, earlier = _CLOCK.get() or (time.monotonic(), 0.0)
     token = _CLOCK.set((began, max(earlier, earlier_seconds)))
     try:
@@ -21,6 +21,6 @@ def clock_running(earlier_seconds: float = 0.0) -> Iterator[None]:
 
 
 def elapsed_seconds(earlier_seconds: float = 0.0) -> float:
-    """A sweep and its winner each know of earlier commands, and the one that saved last knows of more."""
+    """With the time of earlier commands. A sweep and its winner each record that, so the larger figure counts."""
     began, earlier = _CLOCK.get() or (time.monotonic(), 0.0)
     return time.monotonic() - began + max(earlier, earlier_seconds)

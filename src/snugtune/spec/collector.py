@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# Fewer new modules than this are not worth sparing, and tell that the libraries were there already.
+# With fewer new modules than this, the libraries had been imported already and there is nothing to gain.
 _MANY_MODULES = 200
 _is_our_process = False
 
@@ -18,7 +18,7 @@ def own_the_process() -> None:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """The libraries' objects skip the young generations, each of which would take a fifth of a second over them."""
+    """Moves new imports past the young generations, whose passes over them take a fifth of a second each."""
     modules = len(sys.modules)
     with collector_paused():
         yield
@@ -41,7 +41,7 @@ def collector_paused() -> Iterator[None]:
 
 @contextmanager
 def old_objects_spared() -> Iterator[None]:
-    """It looks only at what is made meanwhile. A program that has frozen objects itself keeps them so."""
+    """Inside it the collector looks only at new objects. If the program has frozen objects itself, it does nothing."""
     is_ours = not gc.get_freeze_count()
     if is_ours:
         gc.freeze()

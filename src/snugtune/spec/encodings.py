@@ -4,8 +4,8 @@ from snugtune.spec.errors import InputError
 
 
 def encoding_of(sample: bytes, name: object, fix: str, is_typed: bool = False) -> str:
-    """Excel on a Mac saves in Mac Roman. No editor or terminal does, so for what `is_typed` that is ruled out."""
-    # UTF-8 is not put to chardet, whose models take 33 MiB for good, and which garbles all of it for one stray byte.
+    """Excel on a Mac saves in Mac Roman. That is ruled out for text that `is_typed` in an editor or a terminal."""
+    # UTF-8 is recognized without chardet, which keeps 33 MiB of models and misreads a whole file for one stray byte.
     text = sample.decode("utf-8", "replace")
     if "\0" not in text and 4 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", "ignore")):
         return "utf-8"

@@ -92,7 +92,7 @@ class Job(Spec):
     max_steps: Count | None = None
     # Seconds for the whole command. `epochs` and `max_steps` are then only limits.
     time: Annotated[float, Field(gt=0, le=10**8)] | None = None
-    # No flag, but written by a run with `time`: after so many steps, it aimed for so many in all.
+    # Not a flag. A run with `time` writes it: for each step at which the run was resized, its new total of steps.
     resized: dict[Annotated[int, Field(ge=0)], Count] | None = None
     batch_size: Count | None = None
     schedule: Literal["linear", "cosine", "constant"] = "linear"
@@ -144,7 +144,7 @@ class Job(Spec):
     @classmethod
     def _as_a_run_wrote_it(cls, value: dict[int, int] | None) -> dict[int, int] | None:
         if value and (0 not in value or any(done > steps for done, steps in value.items())):
-            raise ValueError("a run with --time writes this, and it has been changed; leave it out")
+            raise ValueError("this is written by a run with --time, and has been edited since; remove it")
         return value
 
     @field_validator("data")

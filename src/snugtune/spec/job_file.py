@@ -53,10 +53,10 @@ def read_job_file(path: Path) -> dict[str, Any]:
         )
     settings = {str(key).replace("-", "_"): value for key, value in settings.items()}
     if version == 1 and "setup" in settings:
-        # A run wrote it, and must keep the rows that it held out.
+        # Runs of format 1 split by shuffling, and must hold out the same rows when they are read again.
         settings.setdefault("split", "shuffle")
     if "setup" in settings:
-        # A run that names no objective is from when labelled rows were trained on as examples to imitate.
+        # A run's file that names no objective was supervised, whatever the shape of its data.
         settings.setdefault("objective", "sft")
     # A path is looked for beside the job file first, and then from the working folder.
     return settings | {key: _located(settings[key], path.parent) for key in _PATH_KEYS if key in settings}

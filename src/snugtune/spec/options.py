@@ -19,7 +19,8 @@ class Options:
         self._command, self.given = command, given_among(given)
         for key in self.given.keys() - known:
             raise InputError(
-                f"There is no such setting: {key}.", f"{hint_for(key, known)}It takes: {', '.join(known)}."
+                f"There is no such setting: {key}.",
+                f"{hint_for(key, known)}The settings are: {', '.join(known)}.",
             )
 
     def take(self, kind: type[SpecType], **defaults: Any) -> SpecType:

@@ -58,5 +58,7 @@ def hint_for(name: str, known: Collection[str], as_flag: bool = False) -> str:
             return f"Here that is called {spelling}. {_DIFFERENCES.get(ours, '')}"
     if name in _PLANNED.split() and "set" in known:
         example = "--set dtype=bf16" if as_flag else 'set={"dtype": "bf16"}'
-        return f"The plan chooses that, so leave it out. To overrule a plan, write such as {example}. "
+        return (
+            f"The plan chooses that, so leave it out. To overrule the plan, pin the choice, as in {example}. "
+        )
     return "" if as_flag else did_you_mean(name, known)

@@ -81,7 +81,7 @@ class SourceScores(Spec):
 
 
 class Evaluation(Shown):
-    """The defaults are for the summaries of runs that had only the losses."""
+    """A tuned model against its base. Most fields have defaults, since an older run's summary has only the losses."""
 
     examples: int
     # Examples that the model had been trained on. They are left out of `examples`, unless there are no others.

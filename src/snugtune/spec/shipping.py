@@ -33,7 +33,10 @@ class Shipping(Spec):
     def check(self, out: Path) -> None:
         """Refuses flags that do not go with each other, or with this kind of export."""
         if self.quant not in (None, *QUANTS):
-            raise InputError(f"--quant is {self.quant}.", f"Give one of: {', '.join(QUANTS)}.")
+            raise InputError(
+                f"--quant {self.quant} is not a type that snugtune can write.",
+                f"Give one of: {', '.join(QUANTS)}.",
+            )
         for name in () if is_gguf(out) else ("quant", "prompts", "llama_cpp", "ollama"):
             if getattr(self, name) is not None:
                 flag = f"--{name.replace('_', '-')}"
@@ -41,9 +44,12 @@ class Shipping(Spec):
                     f"{flag} is for GGUF, and --out names a folder.", "Give --out a name that ends in .gguf."
                 )
         if self.public and self.push is None:
-            raise InputError("--public says how to upload, and nothing is uploaded.", "Add: --push USER/NAME")
+            raise InputError("--public applies only to an upload.", "Add: --push USER/NAME")
         if self.ollama is not None and not (out.name.isprintable() and '"' not in out.name):
-            raise InputError(f"A Modelfile cannot name the file {out.name!r}.", "Give a plainer --out.")
+            raise InputError(
+                f"A Modelfile cannot name the file {out.name!r}.",
+                "Give an --out with no quotes or control characters.",
+            )
         if not self.adapter_only:
             return
         if self.ollama is not None:
@@ -51,7 +57,9 @@ class Shipping(Spec):
         if self.quant not in (None, *UNQUANTIZED, "q8_0"):
             raise InputError(f"An adapter cannot be {self.quant}.", "Give --quant f16, bf16, f32 or q8_0.")
         if self.dtype and not is_gguf(out):
-            raise InputError("--dtype is that of merged weights, and an adapter stays fp32.", "Leave it out.")
+            raise InputError(
+                "--dtype applies only to merged weights. An adapter is always fp32.", "Leave it out."
+            )
 
 
 def is_gguf(out: Path) -> bool:

@@ -17,7 +17,7 @@ from snugtune.spec.results import TrainResult
 # These change neither a step's memory nor its time.
 RECIPE_SETTINGS = ("lr", "alpha", "rslora", "lora_plus", "schedule", "warmup", "weight_decay")
 ADAPTER_SETTINGS = ("rank", "dora")
-# No other leaves the rows, their tokens and the meaning of their loss as they are.
+# Any other setting would change the rows, their tokens or the meaning of the loss, so trials could not be compared.
 _MAY_BE_TRIED = (
     *RECIPE_SETTINGS,
     *ADAPTER_SETTINGS,
@@ -80,7 +80,7 @@ def checked_tries(given: Any, options: Mapping[str, Any]) -> Tries:
             why = "trials would not be comparable" if key in Job.model_fields else "there is no such setting"
             raise InputError(
                 f"--try cannot vary {flag[:60]}: {why}.",
-                f"{hint_for(key, _MAY_BE_TRIED)}It takes: {', '.join(_MAY_BE_TRIED).replace('_', '-')}.",
+                f"{hint_for(key, _MAY_BE_TRIED)}It can vary: {', '.join(_MAY_BE_TRIED).replace('_', '-')}.",
             )
         if key in tries or options.get(key) is not None:
             other = "another --try" if key in tries else f"--{flag}"
@@ -125,7 +125,7 @@ def refuse_sweep_folder(folder: Path) -> None:
                 f"{folder} holds a sweep, and each of its trials is a run of its own.",
                 f"Give the one that has finished: {finished}"
                 if finished
-                else "None has finished. Give the command that began it again, with --resume.",
+                else "None has finished. Run the sweep's command again, with --resume.",
             )
 
 
@@ -145,7 +145,7 @@ def _pairs(given: Any) -> Iterable[tuple[str, list[Any]]]:
 
 
 def _checked(key: str, value: Any) -> Any:
-    # Commas part the trials, so a plus joins the layers of one.
+    # Commas separate the trials, so the layers of one trial are joined with a plus.
     value = value.split("+") if key == "targets" and isinstance(value, str) else value
     if value is None:
         raise InputError(

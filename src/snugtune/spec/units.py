@@ -38,7 +38,7 @@ def parse_size(text: str) -> int:
         raise ValueError(f"{text!r} {problem}. Write {number}GB (10^9 bytes) or {number}GiB (2^30 bytes)")
     size = round(float(match[1]) * _UNITS[match[2].lower()])
     if size == 0:
-        raise ValueError(f"{text!r} is no memory at all")
+        raise ValueError(f"{text!r} is zero bytes. Write a size such as 7GiB")
     return size
 
 

@@ -26,7 +26,12 @@ _EXPORTING = [
     Flag("public", bool, "Let everybody see what is uploaded. Default: it is private."),
     Flag("prompts", int, "Prompts on which the GGUF is compared with the run. Default: 20."),
     Flag("llama_cpp", str, "Your own checkout of llama.cpp. Default: a pinned one is fetched.", "DIR"),
-    Flag("dtype", str, "Default: fp32, unless a GPU tuned a 16-bit model.", "fp32|bf16|fp16"),
+    Flag(
+        "dtype",
+        str,
+        "The merged weights' type. Default: fp32, unless a GPU tuned a 16-bit model.",
+        "fp32|bf16|fp16",
+    ),
     *(flag for flag in MACHINE if flag.name == "memory"),
 ]
 _LOADING = [
@@ -34,7 +39,7 @@ _LOADING = [
     Flag("beams", int, "Width of a beam search. Default: 1, which is greedy."),
     Flag("repetition_penalty", float, "Above 1, earlier tokens are less likely. Default: the model's own."),
     Flag("hold_to_labels", bool, "If the answers are a small set of labels, allow only those. Default: yes."),
-    Flag("quantize", str, "Default: as in the run.", "none|nf4|int8"),
+    Flag("quantize", str, "How to quantize the model on loading. Default: as in the run.", "none|nf4|int8"),
     *(flag for flag in MACHINE if flag.name in ("memory", "ram", "set")),
     *(flag for flag in DATA if flag.name == "template_arg"),
 ]

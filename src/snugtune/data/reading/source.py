@@ -122,7 +122,7 @@ class Source:
             return InputError(f"{name} has no rows of data.", "Check that it was exported whole.")
         return InputError(
             f"{name} has no usable row. {reasons.replace(' that were skipped', '')}",
-            "Mend the rows, or check the file and the flags. With --skip-bad-rows nothing is left.",
+            "Mend the rows, or check the file and the flags. --skip-bad-rows would leave nothing to train on.",
         )
 
     def _note_unused(self, sample: Sample) -> None:

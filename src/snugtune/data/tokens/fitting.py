@@ -189,6 +189,6 @@ def _finding(outcome: str, rows: NDArray[Any], limits: Limits, model: ModelFacts
     elif model.max_positions is not None and needed > model.max_positions:
         fix = f"The longest has {needed} tokens and the model takes {model.max_positions}: shorten such rows."
         if limit < model.max_positions:
-            fix += f" {flag} {model.max_positions} keeps the most."
+            fix += f" {flag} {model.max_positions} keeps as much as the model can read."
     message = f"{message} ({'' if len(rows) == 1 else 'first '}at line {line})."
     return Finding(code=outcome, severity="warning", message=message, fix=fix, line=line)

@@ -30,7 +30,7 @@ def held_out_rows(table: NDArray[Any], job: Job, subject: str, findings: list[Fi
         )
     if asked and len(table) <= max(wanted, len(rows)):
         message = f"--held-out {asked:g} leaves none of the {len(table):,} examples of {subject} to train on."
-        raise InputError(message, "Hold fewer out.")
+        raise InputError(message, "Give a lower --held-out.")
     if is_enough and not len(rows):
         # One long text: its last windows are held out, unless the file repeats it.
         last = table[table["content"] == table["content"][-1]]
@@ -47,7 +47,7 @@ def held_out_rows(table: NDArray[Any], job: Job, subject: str, findings: list[Fi
 
 
 def rows_to_set_aside(trained: NDArray[np.int64], table: NDArray[Any], job: Job) -> NDArray[np.int64]:
-    """Of the rows that would be trained on, by the same rules as those that are held out, and by other lots."""
+    """Of the rows that would be trained on, by the same rules as those that are held out, with another seed."""
     distinct, rows = np.unique(trained), np.zeros(0, np.int64)
     if (job.set_aside or 0) < len(distinct):
         alike = job.model_copy(update={"held_out": job.set_aside, "seed": job.seed + 1, "split": "hash"})
@@ -62,7 +62,7 @@ def rows_to_set_aside(trained: NDArray[np.int64], table: NDArray[Any], job: Job)
 
 
 def _by_hash(table: NDArray[Any], seed: int, share: float, most: int) -> NDArray[np.int64]:
-    """Each family of rows has a lot that follows from its own text, so other rows do not move it."""
+    """Each family of like rows draws a lot, a number that is hashed from its own text, so other rows do not move it."""
     # Rows that open with the same question are usually branches of one conversation. Where most rows do
     # ("Hi", or one instruction for all), only true duplicates are kept together.
     _, openings, counts = np.unique(table["opening"], return_inverse=True, return_counts=True)

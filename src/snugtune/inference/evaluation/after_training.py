@@ -19,10 +19,10 @@ from snugtune.spec.plan import Plan
 from snugtune.spec.results import Emit, Evaluation
 from snugtune.spec.using import Decoding
 
-# What answers that nobody asked for may take: a share of the training, and at least so many seconds.
+# Unless the user asked for answers, generating them may take this share of the training time, or these seconds.
 _TIME_SHARE, _LEAST_SECONDS = 0.15, 15
-# Evaluation keeps to the run's predicted peak. These multiples of it are tried before weights that training held
-# would be streamed.
+# Evaluation keeps to the run's predicted peak. Where it would then have to stream weights that training kept on
+# the device, it tries these multiples of that peak in turn.
 _STRETCHES = (1, 1.05, 1.2, 1000)
 # After memory has run out, the share of it that the second try is planned for.
 _CAUTIOUS_SHARE = 0.8
@@ -79,7 +79,9 @@ def evaluate_after_training(
         return evaluator.run(None)
 
     emit(
-        "stage", phase="evaluating", stage="Memory ran out, so the evaluation starts again with room to spare"
+        "stage",
+        phase="evaluating",
+        stage="Memory ran out, so the evaluation starts again with a lower memory limit",
     )
     needed = max(model.serving.peak_bytes[0] for model in evaluator.models)
     free_memory()

@@ -36,7 +36,7 @@ from snugtune.spec.using import Decoding
 # written, unless the user named the rows.
 _SHORT_ANSWER_TOKENS, _LONG_ANSWERS = 64, 32
 _SECONDS_BETWEEN_REPORTS = 10
-# Seeing no answer at all is worse than waiting so many times as long.
+# A few unscored samples may take this multiple of the time allowed, since showing no answer at all is worse.
 _PATIENCE_FOR_SAMPLES = 3
 
 

@@ -25,7 +25,7 @@ def labels_for(questions: Sequence[Question], of_run: tuple[str, ...]) -> tuple[
 
 
 def can_be_held(labels: tuple[str, ...], saved: Saved, held_out: HeldOut) -> bool:
-    """Not where the data has reasoning before each label, which holding would forbid."""
+    """Whether decoding may be restricted to the labels. Not if the data has reasoning before each label."""
     return bool(labels) and (
         labels == saved.usage.labels or bool(labels_among(trained_answers(held_out.corpus, saved.prompter)))
     )

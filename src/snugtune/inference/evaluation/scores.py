@@ -62,7 +62,10 @@ def chrf_of_each(answers: Sequence[str], expected: Sequence[str]) -> list[float]
 
 
 def rouge_l(answer: str, expected: str) -> float:
-    """The F-measure of the longest common subsequence of words, in lower case and with no stemming."""
+    """The F-measure of the longest common subsequence of words, in lower case and with no stemming.
+
+    The rouge-score package would do, but it drops every letter outside ASCII.
+    """
     ours, theirs = _WORD.findall(answer.casefold()), _WORD.findall(expected.casefold())
     if not ours or not theirs:
         return float(answer == expected)

@@ -30,7 +30,7 @@ _PINS = (*_INHERITED_PINS, "attention", "matmul", "streamed_layers", "stream_fro
 
 def deployment_of(saved: Saved, machine: Machine, may_split: bool = False) -> Deployment:
     for key in machine.set.keys() - _PINS:
-        raise InputError(f"--set {key} applies only to training.", f"Here it takes: {', '.join(_PINS)}.")
+        raise InputError(f"--set {key} applies only to training.", f"Here you can set: {', '.join(_PINS)}.")
     ((hardware, rates),) = machines_of(machine)
     return Deployment(
         devices_to_share(hardware) if may_split else (hardware,),

@@ -77,7 +77,7 @@ class Deployment:
     devices: tuple[Hardware, ...]
     rates: Rates
     pins: dict[str, Any]
-    # Of the run that has just ended. It is taken, although it may round the weights, before they are streamed.
+    # The storage type of the run that has just ended. It may round the weights, but is preferred to streaming them.
     run_storage: str | None = None
     # Whether this process has already run a model, and so holds what first use brings in.
     is_warm: bool = False
