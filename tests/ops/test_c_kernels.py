@@ -9,9 +9,14 @@ import torch
 from kernel_calls import calls
 from tiny import FAST_FAMILIES, assert_same, loss_and_gradients, make_corpus, make_step, slow
 
+from snugtune.ops.attention.direct import Direct
+from snugtune.ops.attention.kernels import Scoring
+from snugtune.ops.device import Device
+from snugtune.ops.dropout import MaskPool
 from snugtune.ops.kernels import native
 from snugtune.ops.kernels.attention import attention, attention_backward
 from snugtune.ops.kernels.kernel import KERNELS
+from snugtune.ops.kernels.loss import cross_entropy
 from snugtune.ops.kernels.proof import prove
 from snugtune.spec.setup import Setup
 
@@ -59,6 +64,64 @@ def test_narrower_vectors_give_the_same(monkeypatch, processor):
         prove_every_call()
     finally:
         native._library.cache_clear()
+
+
+@pytest.mark.parametrize("size", [1, 5, 17])
+@pytest.mark.parametrize(
+    ("lengths", "shared", "window"),
+    [([1], 0, None), ([9, 4, 4, 65], [0, 4, 4, 2], None), ([3, 0, 130, 0], 0, 2)],
+)
+def test_attention_at_odd_sizes_gives_its_plain_form(monkeypatch, lengths, shared, window, size):
+    """An example may be empty, or lie wholly in the prefix that it shares."""
+    lengths, shared, device = np.array(lengths), np.array(shared), Device("cpu")
+    pattern = Direct(device, lengths, lengths, causal=True, window=window, shared=shared)
+    torch.manual_seed(0)
+    *inputs, dout = (torch.randn(lengths.sum() - shared.sum(), heads, size) for heads in (2, 1, 1, 2))
+
+    def results():
+        leaves = [each.clone().requires_grad_() for each in inputs]
+        out = pattern.attend(*leaves, Scoring(0.3, MaskPool(device).site(0.0, torch.float32)))
+        return out, *torch.autograd.grad(out, leaves, dout)
+
+    found = results()
+    monkeypatch.setattr(native, "has_program", lambda name: False)
+    torch.testing.assert_close(found, results(), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("label", [-1, 5])
+def test_a_label_outside_the_vocabulary_writes_nothing(label):
+    logits = torch.zeros(3, 5)
+    with pytest.raises(IndexError):
+        cross_entropy.launch([torch.tensor([[0], [label], [1]])], [logits, torch.empty(3, 1)], 0.0, 0.0)
+    assert not logits.any()
+
+
+@pytest.mark.parametrize("form", [cross_entropy.launch, cross_entropy.plain])
+def test_a_token_that_is_ruled_out_leaves_the_loss_finite(form):
+    logits, loss = torch.tensor([[0, -torch.inf, 0]]), torch.empty(1, 1)
+    form([torch.tensor([[0]])], [logits, loss], 0.0, 0.0)
+    assert loss.item() == pytest.approx(np.log(2))
+    assert logits[0].tolist() == pytest.approx([-0.5, 0, 0.5])
+
+
+@pytest.mark.parametrize("system", ["Darwin", "Windows"])
+def test_only_linux_builds_the_kernels(monkeypatch, system):
+    monkeypatch.setattr(platform, "system", lambda: system)
+    assert "only on Linux" in native._library.__wrapped__()
+
+
+@pytest.mark.parametrize("compiler", ["", "gcc -pthread"])
+def test_cc_may_be_empty_or_have_flags(monkeypatch, compiler):
+    commands = []
+
+    def run(command, **options):
+        commands.append(command)
+        raise FileNotFoundError
+
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setattr(native.subprocess, "run", run)
+    native._library.__wrapped__()
+    assert commands[0][: commands[0].index("-O2")] == (compiler or "gcc").split()
 
 
 def step_result(folder, setup, shapes=SHAPES, **settings):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from snugtune.ops.attention.kernels import Scoring
-from snugtune.ops.attention.layout import Ints, Repeats, places_of, starts_of, without_repeats
+from snugtune.ops.attention.layout import Ints, Repeats, places_of, repeats_of, starts_of
 from snugtune.ops.device import Device
 from snugtune.ops.kernels.attention import SPARE_MASK_COLUMNS, attention, attention_backward
 from snugtune.ops.kernels.kernel import dense_heads
@@ -25,9 +25,7 @@ class Direct:
         shared: Repeats = 0,
     ) -> None:
         """The `shared` tokens are keys of every example that begins with them, and queries of the first alone."""
-        queries = np.add.reduceat(
-            without_repeats(query_lengths, shared).astype(np.int64), starts_of(query_lengths)
-        )
+        queries = np.maximum(0, query_lengths - repeats_of(query_lengths, shared))
         examples = np.stack([starts_of(queries), queries, starts_of(key_lengths), key_lengths], axis=1)
         self._places = device.put(examples), device.put(places_of(key_lengths, shared))
         self._bias_HN = None if by_distance_HN is None else by_distance_HN.contiguous()

@@ -51,20 +51,21 @@ def group_neighbours(query_lengths: Ints, key_lengths: Ints, spare_scores: int) 
 
 def without_repeats(lengths: Ints, shared: Repeats) -> NDArray[np.bool_]:
     """The tokens that are left when no example keeps the `shared` ones that the one before it begins with too."""
-    return positions_of(lengths) >= np.repeat(_of_each(lengths, shared), lengths)
+    return positions_of(lengths) >= np.repeat(repeats_of(lengths, shared), lengths)
 
 
 def places_of(lengths: Ints, shared: Repeats) -> Ints:
     """For each token, its place among those that `without_repeats` leaves."""
     places, starts = np.cumsum(without_repeats(lengths, shared)) - 1, starts_of(lengths).tolist()
     for earlier, start, count in zip(
-        starts, starts[1:], _of_each(lengths, shared)[1:].tolist(), strict=False
+        starts, starts[1:], repeats_of(lengths, shared)[1:].tolist(), strict=False
     ):
         places[start : start + count] = places[earlier : earlier + count]
     return places
 
 
-def _of_each(lengths: Ints, shared: Repeats) -> Ints:
+def repeats_of(lengths: Ints, shared: Repeats) -> Ints:
+    """One count for each example. The first has none before it to repeat."""
     return shared * (np.arange(len(lengths)) > 0)
 
 
@@ -94,7 +95,7 @@ class Grouping:
         self._lengths, self._device, self._shared, self._by_head = (
             lengths,
             device,
-            _of_each(lengths, shared),
+            repeats_of(lengths, shared),
             by_head,
         )
         self._widths = np.concatenate([np.full(count, width) for count, width in self.shapes])

@@ -33,6 +33,9 @@ def _pieces(
     q_THD, k_THD, _, examples, key_rows, bias_HN, mask = reads[:7]
     heads = q_THD.shape[1]
     for first_query, queries, first_key, keys in examples.tolist():
+        # An answer of one token is predicted from the prompt, which an earlier example may hold.
+        if not queries:
+            continue
         rows_S = key_rows[first_key : first_key + keys]
         for own_L in torch.arange(queries).split(max(1, _PIECE_SCORES // keys)):
             rows = slice(first_query + int(own_L[0]), first_query + int(own_L[-1]) + 1)

@@ -17,7 +17,10 @@ def _cross_entropy(reads: Reads, writes: Writes, smoothing: float, cap: float) -
     for labels_P1, narrow_PV, losses_P1 in zip(*pieces, strict=True):
         logits_PV = torch.tanh(narrow_PV.float() / cap).mul_(cap) if cap else narrow_PV.float()
         log_shares_PV = logits_PV.log_softmax(1)
-        picked_P1 = log_shares_PV.gather(1, labels_P1).lerp_(log_shares_PV.mean(1, keepdim=True), smoothing)
+        picked_P1 = log_shares_PV.gather(1, labels_P1)
+        # A token that the model rules out makes the mean infinite, and zero times that is NaN.
+        if smoothing:
+            picked_P1.lerp_(log_shares_PV.mean(1, keepdim=True), smoothing)
         torch.neg(picked_P1, out=losses_P1)
         dlogits_PV = log_shares_PV.exp_().sub_(smoothing / vocabulary)
         dlogits_PV.scatter_add_(1, labels_P1, torch.full_like(losses_P1, smoothing - 1))

@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import os
+import platform
 import subprocess
 import tempfile
 from contextlib import suppress
@@ -19,16 +20,23 @@ _SOURCES = Path(__file__).with_name("c")
 _FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fopenmp")
 # A program may look at the place of an optional last tensor.
 _ABSENT = (0,) * 5
+# What a program returns when it fails, as numbered in vectors.h.
+_OUT_OF_MEMORY, _BAD_INDEX = 1, 2
 
 
 @cache
 def _library() -> ctypes.CDLL | str:
-    """Or why there is none."""
-    compiler, sources = os.environ.get("CC", "gcc"), sorted(_SOURCES.glob("*.[ch]"))
+    """The compiled library, or the reason why there is none."""
+    # Elsewhere torch has another OpenMP library than gcc's. On a Mac, merely calling gcc can open an installer.
+    if platform.system() != "Linux":
+        return "the kernels for a CPU are built only on Linux"
+    # As in make, CC may have several words, such as "ccache gcc".
+    words, sources = os.environ.get("CC", "").split() or ["gcc"], sorted(_SOURCES.glob("*.[ch]"))
+    compiler = " ".join(words)
     try:
         # These name the compiler and the processor's instructions, since a cache may be shared among machines.
         macros = subprocess.run(
-            [compiler, *_FLAGS, "-dM", "-E", "-"], input=b"", capture_output=True, check=True
+            [*words, *_FLAGS, "-dM", "-E", "-"], input=b"", capture_output=True, check=True
         ).stdout
         digest = hashlib.sha256(b"".join([macros, *(each.read_bytes() for each in sources)])).hexdigest()
         path = cache_folder("kernels") / f"{digest[:32]}.so"
@@ -37,12 +45,13 @@ def _library() -> ctypes.CDLL | str:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             files, draft = [each for each in sources if each.suffix == ".c"], Path(folder, path.name)
-            command = [compiler, *_FLAGS, "-shared", "-fPIC", *map(str, files), "-lm", "-o", str(draft)]
+            command = [*words, *_FLAGS, "-shared", "-fPIC", *map(str, files), "-lm", "-o", str(draft)]
             subprocess.run(command, capture_output=True, check=True)
             draft.replace(path)
         return ctypes.CDLL(str(path))
     except subprocess.CalledProcessError as error:
-        said = error.stderr.decode(errors="replace").strip().partition("\n")[0]
+        lines = error.stderr.decode(errors="replace").strip().split("\n")
+        said = next((each[each.index("error") :] for each in lines if "error" in each), lines[0])
         return f"{compiler} cannot build the kernels for a CPU ({said[:120]})"
     except OSError as error:
         return f"the kernels for a CPU need {compiler} and a cache that can be written ({error.strerror or error})"
@@ -53,6 +62,7 @@ def why_not_native() -> str | None:
 
 
 def has_program(name: str) -> bool:
+    """Also true where there is no library, so that launching fails and the run reports why."""
     return isinstance(library := _library(), str) or hasattr(library, name)
 
 
@@ -66,12 +76,15 @@ def launch(name: str, reads: Reads, writes: Writes, *options: float) -> None:
     ]
     fields = [field for each in (*tensors, *writes, None) for field in _fields_of(each)]
     arguments = (ctypes.c_int64 * len(fields))(*fields), (ctypes.c_double * len(options))(*options)
-    if getattr(library, name)(*arguments, torch.get_num_threads()):
+    status = getattr(library, name)(*arguments, torch.get_num_threads())
+    if status == _OUT_OF_MEMORY:
         raise MemoryError
+    if status == _BAD_INDEX:
+        raise IndexError("a label is outside the model's vocabulary")
 
 
 def _fields_of(tensor: torch.Tensor | None) -> tuple[int, ...]:
-    """Those of `Tensor` in vectors.h."""
+    """The fields of the struct `Tensor` in vectors.h."""
     if tensor is None:
         return _ABSENT
     (rows, *sizes), (stride, *strides), width = tensor.shape, tensor.stride(), 1

@@ -260,7 +260,7 @@ PROGRAM(attention) {
         }
         free(task.memory);
     }
-    return has_failed;
+    return has_failed ? OUT_OF_MEMORY : 0;
 }
 
 PROGRAM(attention_backward) {
@@ -291,5 +291,5 @@ PROGRAM(attention_backward) {
         }
         free(task.memory);
     }
-    return has_failed;
+    return has_failed ? OUT_OF_MEMORY : 0;
 }

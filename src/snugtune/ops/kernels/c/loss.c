@@ -7,12 +7,16 @@
 
 INLINE vec capped(vec logits, float cap) { return cap ? cap * (2.0f * sigmoid(logits * (2 / cap)) - 1.0f) : logits; }
 
+INLINE int64_t label_of(Tensor labels, int64_t row) { return ((const int64_t *)labels.data)[row * labels.stride]; }
+
 PROGRAM(cross_entropy) {
     float smoothing = options[0], cap = options[1];
     int64_t words = t[1].width;
+    for (int64_t row = 0; row < t[1].rows; row++)
+        if (label_of(t[0], row) < 0 || label_of(t[0], row) >= words) return BAD_INDEX;
     FOR_ROWS(row, t[1]) {
         float *logits = row_of(t[1], row), top = -INFINITY;
-        int64_t label = ((const int64_t *)t[0].data)[row * t[0].stride];
+        int64_t label = label_of(t[0], row);
         vec tops = all(top);
         FOR_VECTORS(at, count, words) {
             vec values = capped(load(logits + at, count), cap);

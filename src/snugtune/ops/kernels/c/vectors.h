@@ -24,7 +24,8 @@ typedef struct {
     int64_t rows, stride, width, last_size;
 } Tensor;
 
-// A program is given the tensors that it reads, then those that it writes. It returns 1 if it ran out of memory.
+// A program is given the tensors that it reads, then those that it writes. It returns 0, or one of these.
+enum { OUT_OF_MEMORY = 1, BAD_INDEX = 2 };
 #define PROGRAM(name) int name(const Tensor *t, const double *options, int threads)
 // Waking the other threads costs more than a few rows do.
 #define FOR_ROWS(row, tensor)                                                                                          \
