@@ -15,7 +15,8 @@ from snugtune.models.adapter import SavedAdapter
 from snugtune.models.peft_settings import lora_settings
 from snugtune.models.source import ModelSource
 from snugtune.models.targets import linear_layers, resolve_targets, transformer_layers
-from snugtune.models.weights.loading import Loader, compute_buffers
+from snugtune.models.weights.initializing import compute_buffers
+from snugtune.models.weights.loading import Loader
 from snugtune.models.weights.merging import merged_tensors
 from snugtune.models.weights.named import Weights
 from snugtune.models.weights.saving import save_weights

@@ -85,4 +85,4 @@ def test_a_run_tells_of_a_failure_and_goes_on(train, tiny_model, monkeypatch):
     monkeypatch.setattr(Kernel, "launch", lambda *_: None)
     result = train(tiny_model("llama"), max_steps=1, set={"kernels": "triton"})
     (finding,) = (each for each in result.findings if each.code == "kernel-failed")
-    assert "plain form" in finding.message and "--set kernels=plain" in finding.fix
+    assert "plain PyTorch" in finding.message and "--set kernels=plain" in finding.fix

@@ -106,7 +106,7 @@ def test_a_position_along_the_row_is_seen_although_no_short_example_shows_it(cha
         return y * (1 + torch.arange(y.shape[1], device=y.device) // 40)[:, None]
 
     traits = traits_if_right(changed_llama(modeling_llama.LlamaRMSNorm, scaled_later))
-    assert traits.path == "padded" and "count positions" in traits.why_not_fast
+    assert traits.path == "padded" and "number the positions" in traits.why_not_fast
 
 
 @pytest.mark.parametrize(

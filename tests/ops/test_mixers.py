@@ -230,9 +230,9 @@ def stand_in(fault):
     [
         (None, "^None$"),
         ("raises", "^RuntimeError: no C compiler$"),
-        ("leaks", "the result is"),
-        ("gives NaN", "the result is"),
-        ("has a wrong gradient", "the keys' gradient is 100% away"),
+        ("leaks", "the result differs"),
+        ("gives NaN", "the result differs"),
+        ("has a wrong gradient", "the keys' gradient differs from plain PyTorch's by 100%"),
     ],
 )
 def test_a_kernel_that_fails_its_proof_gives_way_to_the_plain_form(monkeypatch, fault, reason):

@@ -48,8 +48,8 @@ from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 from snugtune.spec.setup import Setup
 
-# As multiples of the head's typical weight, which is 0.1 in one model and 20 in another. For an encoder-decoder
-# and for a causal model, whose learning rate is lower.
+# The gain of `NewRows`, as a multiple of the head's typical weight, which is 0.1 in one model and 20 in another.
+# The first is for an encoder-decoder, and the second for a causal model, whose learning rate is lower.
 _NEW_ROW_GAINS, _SAMPLED_ROWS = (40, 200), 1024
 
 

@@ -48,7 +48,7 @@ def parse_config(name: str, raw: dict[str, Any]) -> Any:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:
             message = f"The config.json of {name} is not valid: {error}"
-            raise InputError(message, "Mend that value.") from error
+            raise InputError(message, "Correct that value in config.json.") from error
     config.name_or_path = name
     if auto_class(config) is None:
         raise not_a_text_model(name, config)

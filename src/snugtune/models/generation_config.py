@@ -122,4 +122,6 @@ def check_generation_config(source: ModelSource, stop_ids: Sequence[int]) -> Non
 
 
 def _not_valid(error: Exception) -> InputError:
-    return InputError(f"The model's {GENERATION_FILE} is not valid: {error}", "Mend or remove that setting.")
+    return InputError(
+        f"The model's {GENERATION_FILE} is not valid: {error}", "Correct or remove that setting."
+    )

@@ -77,7 +77,7 @@ class Traits:
     layout: Layout = "flat"
     # Whether no token's state depends on a later one.
     is_causal: bool = True
-    # Whether the decoder's first input is its example's last token, as mBART's is, and else which it is.
+    # The decoder's first input. None where it is each example's own last token, as in mBART.
     start_id: int | None = None
     attention: dict[str, AttentionSite] = field(default_factory=dict)
     formulas: dict[str, Formula] = field(default_factory=dict)

@@ -10,7 +10,7 @@ from snugtune.ops.joining import as_one
 from snugtune.ops.matmul import Matmul
 from snugtune.ops.product import project
 
-# Of a row under DoRA, so that one of zeros stays zeros.
+# DoRA divides each row by its length, or by this if that is less, so that a row of zeros stays zeros.
 LEAST_LENGTH = 1e-30
 
 

@@ -41,7 +41,7 @@ class HeadFormula:
 
     scale: float = 1.0
     soft_cap: float | None = None
-    # The model's name for a tensor of its own that it adds.
+    # The name of a tensor in the model that is added to the logits.
     offset: str | None = None
     rows: int | None = None
 

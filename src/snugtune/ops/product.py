@@ -11,6 +11,7 @@ from snugtune.ops.holding import Held, current_held
 from snugtune.ops.matmul import Matmul
 from snugtune.ops.remaking import Recipe, recipe_of
 
+# An adapter's casts are kept for backward where the input has at least this many times as many numbers.
 _SLIGHT = 8
 
 

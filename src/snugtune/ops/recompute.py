@@ -13,7 +13,7 @@ from snugtune.ops.holding import Held, holding
 from snugtune.ops.offload import CheckpointOffload
 from snugtune.ops.remaking import forget_recipe
 
-# Of some tokens, and their tile's number.
+# A function of some tokens and the number of their tile.
 TokenWise = Callable[[Tensor, int], Tensor]
 
 

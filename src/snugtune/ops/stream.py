@@ -18,7 +18,7 @@ from snugtune.spec.units import format_size
 
 _ALIGNMENT = 512
 _MOST_PIECES, _LEAST_PIECE = 4, 2**16
-# What so many pieces take at most, for each byte in them.
+# The most pinned memory that `on_host` takes for each byte of a layer.
 PINNED_EXCESS = 1.07
 
 # Starts filling a buffer on the device with the numbered layer.
@@ -152,6 +152,7 @@ def spilled(read: Callable[[int, Tensor], None], sizes: list[int]) -> Callable[[
         for index, size in enumerate(sizes):
             read(index, layer := torch.zeros(size, dtype=torch.uint8))
             file.write(layer.numpy().data)
+        file.flush()
     except OSError as error:
         raise InputError(
             f"The layers that do not fit need {format_size(sum(sizes))} in {folder}: {error.strerror}.",

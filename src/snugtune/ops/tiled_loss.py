@@ -1,6 +1,6 @@
 """Cross-entropy over tiles of positions and vocabulary, with the memory and the products of TRL's loss.
 
-Unlike `HeadLoss`, it computes every tile again in backward. It serves the stock path, to price TRL's scripts.
+Unlike `Head`, it computes every tile again in backward. It serves the stock path, to price TRL's scripts.
 """
 
 from collections.abc import Iterator

@@ -66,7 +66,10 @@ def apparent_traits(model: Any, examples: Examples, runtime: Runtime) -> Traits:
     around = {call.name for call in calls if any(each.module in counting for each in call.walk())}
     formulas = {name: each for name, each in formulas.items() if name not in around}
     if around & layers.keys():
-        skipped.setdefault("packing", "its layers count positions along the row by themselves")
+        skipped.setdefault(
+            "packing",
+            "its layers number the positions themselves, and so cannot restart them at each example",
+        )
     uncalled = linears.keys() - {each.name for each in calls}
     called = {each.module.weight for each in calls if each.name in linears} | {
         model.get_output_embeddings().weight,

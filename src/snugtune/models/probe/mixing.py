@@ -24,15 +24,15 @@ _FAR = 10**5
 
 
 def attention_site(call: Call, streams: dict[int, Stream]) -> AttentionSite | str:
-    """Or why our attention cannot take this call. `streams` tells them by their lengths."""
+    """The site, or why our attention cannot take this call. `streams` maps each stream's length to its name."""
     seen = call.attended[0]
     q, k, v, options = seen.q_BHLD, seen.k_BHSD, seen.v_BHSD, seen.options
     if others := [
         name for name, value in options.items() if isinstance(value, Tensor) and name not in _KNOWN_TENSORS
     ]:
-        return f"its attention takes a tensor of its own, {others[0]}"
+        return f"its attention takes an extra input, {others[0]}"
     if any(each.reach is None or each.reach != seen.reach for each in call.attended) or seen.reach is None:
-        return "its attention's mask does not go by distance alone"
+        return "its attention mask depends on more than the distance between two tokens"
     if len(q) != 1 or q.shape[2] not in streams or k.shape[2] not in streams:
         return "its attention regroups or adds tokens"
     return AttentionSite(

@@ -100,7 +100,8 @@ def _probed_traits(source: ModelSource, skeleton: Any) -> Traits:
         traits = _probed(stand_in(source))
     except Exception as error:
         return Traits(
-            "stock", {"packing": f"its forward fails on a stand-in for its weights ({cause_of(error, 120)})"}
+            "stock",
+            {"packing": f"its forward pass fails in a test with random weights ({cause_of(error, 120)})"},
         )
     # Gemma and its kin scale their embedding up, and T5's kin have linear layers that transformers keeps in fp32.
     is_scaled = any(isinstance(each, Embedding) and each.scale > 2 for each in traits.formulas.values())
@@ -149,7 +150,9 @@ def _probed(model: Any) -> Traits:
         apparent = replace(apparent, unread_experts=unread_experts(model, lambda: examples.logits(last)))
     skipped = dict(apparent.skipped)
     if head is None:
-        skipped["loss"] = skipped["packing"] = "its logits are no plain function of its output layer"
+        skipped["loss"] = skipped["packing"] = (
+            "it changes its logits after the output layer in a way that snugtune does not know"
+        )
     for traits in _attempts(apparent, can_pack="packing" not in skipped):
         if (failure := _failure(model, runtime, traits, examples, torch.cat(alone), of_last)) is None:
             reasons = {name: why for name, why in skipped.items() if traits.path != "fast"}
@@ -197,7 +200,7 @@ def _failure(
             how == "padded" or _each_layer_agrees(results, of_last, traits)
         ):
             return None
-        return f"{how} examples give other results than each alone"
+        return f"{how} examples give different results from the same examples run one at a time"
     except Exception as error:
         return f"its forward fails on {how} examples ({cause_of(error, 120)})"
     finally:

@@ -117,7 +117,7 @@ class Checkpoint:
 
 
 def is_downloaded(model: str, commit: str | None) -> bool:
-    """Or at least begun, for a model in several files."""
+    """For a model in several files, it is enough that the download has begun."""
     return Path(model).is_dir() or any(is_cached(model, name, commit) for name in _WEIGHT_FILES)
 
 

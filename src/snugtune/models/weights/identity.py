@@ -51,7 +51,7 @@ def identify(source: ModelSource) -> BaseIdentity:
 
 
 def what_changed(then: BaseIdentity, source: ModelSource, is_training: bool = False) -> str | None:
-    """As a clause. Both configs pass through transformers, so spelling out a default changes nothing."""
+    """A clause for a message, or None. transformers parses both configs, so a spelled-out default is no change."""
     before, now = (_settings(parse_config(source.name, raw).to_dict()) for raw in (then.config, source.raw))
     changes = [
         f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"

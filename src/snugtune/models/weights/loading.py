@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from snugtune.models.source import ModelSource
 from snugtune.models.weights.checkpoint import Checkpoint
-from snugtune.models.weights.initializing import compute_buffers
 from snugtune.models.weights.named import StoredWeights
 from snugtune.models.weights.precision import TensorDtypes
 from snugtune.models.weights.quantizing import Frozen, Quantizer
@@ -19,8 +18,6 @@ from snugtune.ops.experts.stack import Stack
 from snugtune.ops.formats import PartSpec, Plain, Shape, bitsandbytes
 from snugtune.ops.linear import Linear
 from snugtune.spec.setup import Setup
-
-__all__ = ["Joined", "Loader", "Movable", "compute_buffers"]
 
 Fill = Callable[[Sequence[Tensor]], None]
 # Groups of linear layers, by their names in the model, whose weights lie end to end in one block.

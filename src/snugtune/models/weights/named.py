@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snugtune.models.hub import DOWNLOAD_AGAIN
 from snugtune.models.source import ModelSource
 from snugtune.models.targets import head_name
 from snugtune.models.weights.checkpoint import Checkpoint
@@ -35,7 +36,7 @@ class StoredWeights:
             problem = "is missing" if found is None else f"has the shape {found.shape}, not {shape}"
             raise InputError(
                 f"The weights of {self._source.name} do not match its config.json: {names[0]} {problem}.",
-                "Download or save the model again.",
+                DOWNLOAD_AGAIN,
             )
         return found
 

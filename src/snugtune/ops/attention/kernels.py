@@ -126,7 +126,7 @@ def flash(
     )[0]
 
 
-# Ours for a CPU takes no rectangles, so a decoding step has PyTorch's.
+# The kernel in C takes only flat tokens, so with "c" a decoding step uses PyTorch's CPU kernel.
 KERNELS: dict[str, Kernel] = {"c": cpu, "cpu": cpu, "efficient": efficient, "math": math}
 
 

@@ -43,7 +43,7 @@ def prove(
         # Written so that NaN fails.
         if wrong := int((~((found.float() - expected.float()).abs() <= allowed)).sum()):
             raise ArithmeticError(
-                f"{wrong} of {size.numel()} numbers in result {number} are not the plain form's"
+                f"{wrong} of {size.numel()} numbers in result {number} differ from plain PyTorch's"
             )
 
 

@@ -151,7 +151,7 @@ def _compare(like: Sequence[Tensor], segments: Segments) -> None:
         error, length = (theirs.float() - ours).norm().item(), ours.float().norm().item()
         # Written so that NaN fails.
         if not error <= _TOLERANCES[like[2].dtype] * length:
-            raise ArithmeticError(f"the {name} is {error / length:.0%} away from the plain form's")
+            raise ArithmeticError(f"the {name} differs from plain PyTorch's by {error / length:.0%}")
 
 
 def _sizes(runs: list[Run]) -> list[int]:
@@ -168,9 +168,7 @@ def _fla_delta_rule_backward(inputs: list[Tensor], sizes: list[int], dy_THV: Ten
 
 
 def _only_traced(*_: Any) -> None:
-    raise NotImplementedError(
-        "It stands for the kernels in a trace. They need autograd, which no operation has."
-    )
+    raise NotImplementedError("This operation only stands for flash-linear-attention's kernels in a trace.")
 
 
 _traced_forward = one_operation(_only_traced, _fla_delta_rule)

@@ -16,7 +16,7 @@ from snugtune.ops.graphs import TOLERANCES, GraphError
 from snugtune.spec.setup import Dtype
 
 _SAMPLED_NUMBERS = 2**18
-# Of the gradients' tolerance.
+# The loss's tolerance, as a share of the gradients'.
 _LOSS_SHARE = 0.1
 # A gradient under this share of the largest may be mostly rounding.
 _SLIGHT_SHARE = 0.01
