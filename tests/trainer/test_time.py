@@ -64,6 +64,7 @@ def test_a_cut_run_ends_decayed_and_on_time_and_its_job_file_repeats_it(
 
     written = yaml.safe_load((run / "job.yaml").read_text())
     assert (written["max_steps"], written["time"]) == (result.steps, None) and len(written["resized"]) > 2
+    assert written["dropout"] == 0
     again = snugtune.train(run / "job.yaml", out=tmp_path / "again")
     assert again.losses == result.losses and weights_of(tmp_path / "again") == weights_of(run)
     assert snugtune.train(*given, out=run, time="8min", resume=True, **JOB) == result

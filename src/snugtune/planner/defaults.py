@@ -31,6 +31,11 @@ _APPLY_TO = {
 }
 
 
+def with_time_defaults(job: Job) -> Job:
+    """A run that is short of time learns more from each step without dropout, and its steps are quicker."""
+    return job.model_copy(update={"dropout": 0.0}) if job.time and job.dropout is None else job
+
+
 def with_model_defaults(job: Job, source: ModelSource) -> Job:
     """Also refuses what does not suit the model or the method, before any data is read."""
     for name, methods in _APPLY_TO.items():

@@ -10,7 +10,7 @@ from snugtune.inference.saved import Saved
 from snugtune.models.adapter import starting_source
 from snugtune.models.adapter_config import CONFIG_FILE
 from snugtune.models.source import ModelSource
-from snugtune.planner.defaults import with_model_defaults
+from snugtune.planner.defaults import with_model_defaults, with_time_defaults
 from snugtune.spec.errors import InputError
 from snugtune.spec.job import Job
 from snugtune.spec.sweep import refuse_sweep_folder
@@ -18,7 +18,7 @@ from snugtune.spec.sweep import refuse_sweep_folder
 
 def open_model(job: Job, checks_base: bool = False) -> tuple[Job, ModelSource]:
     """The job names a commit from here on. `checks_base` reads the weights that an earlier run started from."""
-    job = from_earlier_run(job, checks_base)
+    job = with_time_defaults(from_earlier_run(job, checks_base))
     source, dropout = starting_source(job), job.dropout
     if (job := with_objective(job)).dropout != dropout:
         source = starting_source(job.model_copy(update={"revision": source.commit}))
