@@ -50,7 +50,7 @@ class Repository:
             # Asked again, since it may have been made or opened up during the export.
             present = self._present_files()
             stale = [each for each in present if _LOADED.fullmatch(each) and each not in files]
-            changes = [
+            changes: list[huggingface_hub.CommitOperation] = [
                 *(huggingface_hub.CommitOperationAdd(name, content) for name, content in files.items()),
                 *map(huggingface_hub.CommitOperationDelete, stale if out.is_dir() else ()),
             ]

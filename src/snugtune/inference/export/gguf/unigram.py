@@ -36,7 +36,8 @@ def byte_ids(encoder: Encoder) -> set[int]:
 def write_sentencepiece(encoder: Encoder, vocab_size: int, path: Path) -> None:
     assert encoder.backend is not None
     spec = json.loads(encoder.backend.to_str())
-    model, kinds = sentencepiece_model_pb2.ModelProto(), sentencepiece_model_pb2.ModelProto.SentencePiece
+    model = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
+    kinds = type(model).SentencePiece
     added = {each["id"]: each["content"] for each in spec["added_tokens"]}
     pieces = dict(enumerate(spec["model"]["vocab"]))
     pieces = {row: (text, 0.0) for row, text in added.items()} | pieces

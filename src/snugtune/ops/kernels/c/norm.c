@@ -21,4 +21,3 @@ PROGRAM(norm_backward) {
     }
     return 0;
 }
-
