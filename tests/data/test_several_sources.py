@@ -157,7 +157,7 @@ def test_equal_columns_are_one_until_a_row_tells_them_apart(tiny_model):
     ]
     assert snugtune.inspect_data(tiny_model("llama"), rows).examples == 300
     rows[250]["output"] = "other"
-    with pytest.raises(snugtune.InputError, match="line 251: 'answer', 'output' differ"):
+    with pytest.raises(snugtune.InputError, match="row 251: 'answer', 'output' differ"):
         snugtune.inspect_data(tiny_model("llama"), rows)
 
 

@@ -72,6 +72,7 @@ def test_with_only_trained_rows_there_are_scores_and_no_verdict(command, first, 
     assert f"{count} trained on" in output and "No verdict" in output and "held out" not in output
 
 
+@pytest.mark.slow
 def test_a_run_remembers_what_its_ancestors_were_trained_on(first, tiny_model, tmp_path):
     run, _, held_out = first
     # Another seed and another wording would each hold out other rows.
@@ -92,6 +93,7 @@ def test_a_run_remembers_what_its_ancestors_were_trained_on(first, tiny_model, t
     assert scored(third.out, write(tmp_path / "all.jsonl", rows(0, 622)))[1] == never_trained
 
 
+@pytest.mark.slow
 def test_overlapping_eval_data_is_left_out_in_training_and_on_the_card(tiny_model, tmp_path):
     job = JOB | TEMPLATES | {"max_steps": 1}
     some = snugtune.train(

@@ -2,14 +2,17 @@
 
 import census
 import pytest
+from tiny import slow
 
-MOST_USED = """
-    llama qwen2 qwen3 qwen3_5 mistral ministral3 gemma2 gemma3 gemma4 phi3 phi gpt2 gpt_neox olmo3 granite smollm3
-    lfm2 falcon_h1 bart m2m_100 qwen3_5_moe gpt_oss deepseek_v3
+# One of each kind: dense, hybrid, multimodal, encoder-decoder and a mixture.
+KINDS = "qwen3 qwen3_5 gemma4 bart gpt_oss".split()
+OTHERS = """
+    llama qwen2 mistral ministral3 gemma2 gemma3 phi3 phi gpt2 gpt_neox olmo3 granite smollm3 lfm2 falcon_h1 m2m_100
+    qwen3_5_moe deepseek_v3
 """.split()
 
 
-@pytest.mark.parametrize("model_type", MOST_USED)
+@pytest.mark.parametrize("model_type", [*KINDS, *map(slow, OTHERS)])
 def test_it_takes_the_fast_path_and_passes_every_check(model_type):
     expected = {"type": model_type, "path": "fast", "reason": ""} | dict.fromkeys(census.CHECKS, "")
     assert census.examine(model_type) == expected

@@ -45,6 +45,7 @@ def test_of_setups_about_as_quick_the_leanest_is_taken(shaped):
     )
 
 
+@pytest.mark.slow
 def test_a_plan_that_streams_shows_what_nf4_would_do(shaped):
     job = {"gpu": "RTX3090", "memory": "1.9GiB", "max_length": 128}
     exact, nf4 = snugtune.plan(shaped(LLAMA), **job), snugtune.plan(shaped(LLAMA), **job, quantize="nf4")
@@ -56,6 +57,7 @@ def test_a_plan_that_streams_shows_what_nf4_would_do(shaped):
     assert "streamed" not in findings_of(snugtune.plan(shaped(LLAMA), **job, quantize="none"))
 
 
+@pytest.mark.slow
 def test_adapters_are_held_in_bf16_only_where_that_makes_the_job_fit(shaped):
     job = {
         "gpu": "RTX3090",

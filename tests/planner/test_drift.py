@@ -48,9 +48,11 @@ CASES = {
     ),
 }
 FOR_EVERY_FAMILY = ["plain", "dropout", "checkpointed", "lean", "full", "stock"]
+FOR_T5 = ["plain", "dropout", "lean", "full", "frames", "in c", "kernels", "fp16", "from disk"]
 MAIN_FAMILIES = ["flan-t5", "llama", "gpt2"]
 PAIRS = [
-    *((family, case) for family in MAIN_FAMILIES[:2] for case in CASES if case != "padded"),
+    *(("llama", case) for case in CASES if case != "padded"),
+    *(("flan-t5", case) if case in FOR_T5 else slow("flan-t5", case) for case in CASES if case != "padded"),
     *(("gpt2", case) if case in FOR_EVERY_FAMILY else slow("gpt2", case) for case in CASES),
     *(
         (family, case) if case == "lean" else slow(family, case)

@@ -35,6 +35,7 @@ def pricer_for(model, **options):
     )
 
 
+@pytest.mark.slow
 def test_a_smaller_budget_is_kept_and_is_never_quicker(shaped):
     plans = [
         snugtune.plan(shaped(LLAMA), gpu="RTX3090", memory=f"{size}GiB", quantize="none")

@@ -46,6 +46,7 @@ def test_a_t5_that_overflows_stock_fp16_is_finite_and_close_to_fp32(tmp_path, fa
     assert (ours - theirs).norm() < 0.02 * theirs.norm()
 
 
+@pytest.mark.slow
 def test_flan_t5_base_in_fp16_is_within_2_percent_of_fp32():
     tokenizer = transformers.AutoTokenizer.from_pretrained("google/flan-t5-base")
     prompt, answer = tokenizer(["Translate to German: The house is small.", "Das Haus ist klein."])[

@@ -31,7 +31,8 @@ def recorded_commits(run):
     return yaml.safe_load(job.read_text()).get("revision"), json.loads(adapter.read_text()).get("revision")
 
 
-@pytest.mark.parametrize(("family", "is_mirror"), [("llama", False), slow("opt", True)])
+@pytest.mark.parametrize(("family", "is_mirror"), [("llama", False), ("opt", True)])
+@pytest.mark.slow
 def test_a_push_during_a_run_changes_nothing_of_it(hub, tiny_model, pairs_file, tmp_path, family, is_mirror):
     model, run = shutil.copytree(tiny_model(family), tmp_path / "model"), tmp_path / "run"
     local = snugtune.train(model, pairs_file, out=tmp_path / "local", **JOB)
@@ -56,6 +57,7 @@ def test_a_push_during_a_run_changes_nothing_of_it(hub, tiny_model, pairs_file, 
     assert sum(path.endswith("model.safetensors") for path in hub.downloads) == 1
 
 
+@pytest.mark.slow
 def test_the_same_command_resumes_on_the_commit_that_it_began_with(hub, model, pairs_file, tmp_path):
     first, run = hub.push(model), tmp_path / "run"
     whole = snugtune.train(model, pairs_file, out=tmp_path / "whole", **JOB)

@@ -119,6 +119,7 @@ def test_a_disk_that_fills_in_training_still_takes_the_weights(tiny_model, pairs
     assert snugtune.generate(result.out, "Count from 3.", max_new_tokens=2).hit_limit
 
 
+@pytest.mark.slow
 def test_sigterm_in_the_final_evaluation_leaves_a_report_and_no_lock(tiny_model, pairs_file, tmp_path):
     run, events = tmp_path / "run", []
     job = JOB | {"model": tiny_model("llama"), "data": pairs_file, "out": run}
@@ -128,7 +129,8 @@ def test_sigterm_in_the_final_evaluation_leaves_a_report_and_no_lock(tiny_model,
     assert not any(event.kind == "step" for event in events)
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, slow(signal.SIGTERM)])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.slow
 def test_an_export_that_was_killed_does_not_block_the_next(tiny_model, pairs_file, tmp_path, number):
     run, out = (
         snugtune.train(tiny_model("llama"), pairs_file, out=tmp_path / "run", **JOB).out,
@@ -151,12 +153,13 @@ def test_an_export_that_was_killed_does_not_block_the_next(tiny_model, pairs_fil
     ("family", "field", "words", "is_scored"),
     [
         ("llama", "prompt", "lorem ipsum ", False),
-        slow("llama", "prompt", "lorem_ipsum_", True),
-        slow("llama", "completion", "lorem ipsum ", True),
-        slow("flan-t5", "prompt", "lorem ipsum ", True),
-        slow("flan-t5", "completion", "lorem ipsum ", True),
+        ("llama", "prompt", "lorem_ipsum_", True),
+        ("llama", "completion", "lorem ipsum ", True),
+        ("flan-t5", "prompt", "lorem ipsum ", True),
+        ("flan-t5", "completion", "lorem ipsum ", True),
     ],
 )
+@pytest.mark.slow
 def test_a_row_of_15_mb_keeps_to_the_budget(
     tiny_model, pairs_file, tmp_path, family, field, words, is_scored
 ):

@@ -47,6 +47,7 @@ def multilingual(kind, folder):
         ("Nllb", "eng_Latn a c</s>", "ron_Latn c b</s>", "forced_bos_token_id"),
     ],
 )
+@pytest.mark.slow
 def test_languages_come_from_the_data_and_stay_in_the_export(tmp_path, kind, source, target, setting):
     model = multilingual(kind, tmp_path / "model")
     # The brace is unknown to the tokenizer, which invites a repair.
@@ -104,6 +105,7 @@ def test_a_run_resumes_on_the_next_day_with_its_arguments(
     assert json.loads(again)["losses"] == json.loads(output)["losses"]
 
 
+@pytest.mark.slow
 def test_a_perfect_answer_scores_under_a_template_that_opens_reasoning(tiny_model, tmp_path):
     model = templated(tiny_model, tmp_path / "model", "deepseek_r1_distill")
     rows = [{"prompt": "Deep?", "completion": "<think>\nEbb.\n</think>\n\nNo."}] * 4
@@ -121,6 +123,7 @@ def test_a_run_that_cut_its_rows_goes_on_cutting_them(tiny_model, tmp_path, pair
     assert snugtune.train(tiny_model("llama"), pairs_file, resume=True, **options).tokens == first.tokens
 
 
+@pytest.mark.slow
 def test_a_row_that_no_setup_holds_is_left_out_of_the_plan(tmp_path, tiny_model):
     shutil.copytree(tiny_model("llama"), tmp_path / "model")
     sizes = {

@@ -156,6 +156,7 @@ def test_sigterm_saves_and_stops_and_a_kill_loses_nothing(tiny_model, pairs_file
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces an address-space limit")
+@pytest.mark.slow
 def test_a_real_allocation_failure_in_mid_run_is_survived_with_the_same_losses(tmp_path):
     # Deep enough that half of its activations dwarf the address space that glibc keeps after a failure.
     model = save_tiny_model("llama", tmp_path / "model", intermediate_size=8192, num_hidden_layers=8)

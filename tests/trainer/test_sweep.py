@@ -59,6 +59,7 @@ def test_losers_stop_early_and_the_winner_is_an_ordinary_run(swept, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_it_chooses_on_rows_that_are_neither_trained_on_nor_judged_on(swept):
     job = Request.of(Path(swept[0].out, "job.yaml"), {}).job
     data = prepare(job, ModelSource.open(job).facts)
@@ -87,6 +88,7 @@ def test_the_progress_line_counts_each_trials_own_steps(tiny_model, tmp_path):
     assert lines[:3] == ["step 1/2", "step 1/4", "step 2/4"]
 
 
+@pytest.mark.slow
 def test_a_cut_sweep_resumes_to_the_same_result(swept, tiny_model, tmp_path):
     given, steps = (tiny_model("flan-t5"), ROWS), []
 
@@ -112,6 +114,7 @@ def test_a_cut_sweep_resumes_to_the_same_result(swept, tiny_model, tmp_path):
     assert snugtune.sweep(*given, TRIES, out=tmp_path, resume=True, **JOB) == resumed
 
 
+@pytest.mark.slow
 def test_lr_auto_leaves_an_ordinary_run_with_the_rate_that_won(command, tiny_model, pairs_file, tmp_path):
     flags = ["--lr", "auto", "--max-steps", 6, "--answers", 0, "--out", tmp_path / "run", "--json"]
     code, output, errors = command("train", tiny_model("llama"), pairs_file, *flags)

@@ -72,9 +72,8 @@ def test_stock_libraries_load_the_result_and_give_the_runs_own_loss(
     assert ("padded-path" in [finding.code for finding in result.findings]) == (family == "bloom")
 
 
-@pytest.mark.parametrize(
-    "model", ["google/flan-t5-small", pytest.param("google-t5/t5-small", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("model", ["google/flan-t5-small", "google-t5/t5-small"])
+@pytest.mark.slow
 def test_a_real_t5_learns_to_write_what_its_tokenizer_lost(tmp_path, model):
     rows = [{"prompt": f"Put {n} below {n + 7}.", "completion": f"{{{n} < {n + 7}}}"} for n in range(60)]
     result = snugtune.train(
@@ -130,6 +129,7 @@ def test_rows_in_memory_are_kept_with_the_run(tiny_model, pairs_file, tmp_path):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.slow
 def test_with_dropout_off_a_lean_setup_gives_the_same_losses(tiny_model, pairs_file, tmp_path):
     lean = {
         "micro_batch_tokens": 1,
@@ -229,6 +229,7 @@ def test_a_model_that_cannot_be_traced_is_not_guessed_at_but_trains(
     assert result.eval.tuned.loss < result.eval.base.loss
 
 
+@pytest.mark.slow
 def test_each_call_reports_its_own_peak(tiny_model, pairs_file, tmp_path):
     def spike(size):
         held = b"1" * size

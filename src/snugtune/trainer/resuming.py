@@ -9,6 +9,7 @@ from snugtune.data.prepare import Prepared
 from snugtune.data.reading.rows import shown_name
 from snugtune.models.source import ModelSource
 from snugtune.models.weights.identity import what_changed
+from snugtune.planner.defaults import with_time_defaults
 from snugtune.planner.problem import Problem
 from snugtune.reports.record import read_checked
 from snugtune.spec.errors import InputError
@@ -108,6 +109,7 @@ def as_it_began(request: Request, earlier: Request) -> Request:
         if earlier.job.time is None:
             # Its steps are all taken, and its job file has those in place of the time.
             changes |= {"time": None, "epochs": None, "max_steps": earlier.job.max_steps}
+            changes["dropout"] = with_time_defaults(job).dropout
     answers = earlier.answers if job.time and request.answers is None else request.answers
     return replace(request, job=job.model_copy(update=changes), answers=answers)
 

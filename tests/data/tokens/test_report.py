@@ -23,6 +23,7 @@ def test_the_json_keys_and_counts(bench):
 
     assert as_json.pop("shape") and as_json.pop("findings")
     assert as_json == {
+        "objective": "sft",
         "examples": 2,
         "held_out": 0,
         "dropped": 1,

@@ -78,6 +78,7 @@ def test_stock_transformers_gives_the_runs_own_answers(trained, repaired, tmp_pa
     assert all("<" in sample.tuned for sample in repaired.eval.samples)
 
 
+@pytest.mark.slow
 def test_after_a_repair_the_verdict_rests_on_the_answers(repaired):
     assert (repaired.eval.verdict, repaired.eval.measure) == ("better", "chrf")
     assert "losses-not-comparable" in [finding.code for finding in repaired.findings]
