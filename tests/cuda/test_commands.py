@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from tiny import auto_class, save_tiny_model
+from tiny import auto_class, save_tiny_model, slow
 
 import snugtune
 from snugtune.machine.detect import why_no_compiler
@@ -28,6 +28,7 @@ WAYS = {
     "encoder-decoder": ("bart", {}),
     "hybrid": ("qwen3.5", {"set": {"mixer": "plain"}}),
 }
+USUAL = ("lora", "t5", "nf4", "int8", "streamed")
 
 
 class PowerCutError(Exception):
@@ -38,7 +39,7 @@ def codes_of(result):
     return [each.code for each in result.findings]
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", [way if way in USUAL else slow(way) for way in WAYS])
 def test_every_command_gives_what_the_cpu_gives(train, no_card, tiny_model, pairs_file, tmp_path, way):
     family, options = WAYS[way]
     if way == "compiled" and (reason := why_no_compiler(snugtune.hardware())):

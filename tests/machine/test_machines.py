@@ -167,7 +167,7 @@ def test_wsl_is_told_by_its_kernel(monkeypatch):
 def test_snugtune_imports_no_posix_module_of_its_own_accord():
     script = """
 import pkgutil, sys, importlib, snugtune, torch, transformers, psutil
-import snugtune.api.training, snugtune.inference.export.pushing
+import peft, snugtune.api.training
 for name in [name for name in sys.modules if name.startswith("snugtune.")]:
     del sys.modules[name]
 sys.modules.update(dict.fromkeys(["resource", "fcntl", "pwd", "termios", "pty"]))
