@@ -17,7 +17,6 @@ _DEPARTURE = {"bf16": 1, "int8": 2, "nf4": 4, "adamw8bit": 6, "adafactor": 12}
 _NARROWER, _UPDATE_IN_BACKWARD = 1, 3
 # A shorter prefix saves less than copying it for attention costs.
 _LEAST_SHARED_TOKENS = 8
-_LARGE_VOCABULARY = 2**14
 _LAUNCHES_FOR_AN_EXPERT = 20
 # oneDNN takes about 1 ms to build a kernel for each new shape, which a narrower model's products do not repay.
 _LEAST_ONEDNN_WIDTH = 256
@@ -193,11 +192,11 @@ def _experts_kernel(dtype: Dtype, problem: Problem) -> ExpertsKernel:
 
 
 def _is_onednn_quicker(problem: Problem) -> bool:
-    """The probe's weight stays in the cache. With a large head that does not, MKL loses a third of its rate."""
+    """At like rates MKL wins by a few percent, since oneDNN compiles code for each new shape."""
     if getattr(problem.source.config.get_text_config(), "hidden_size", 0) < _LEAST_ONEDNN_WIDTH:
         return False
-    rates, has_large_head = problem.rates.matmul_flops, problem.source.facts.vocab_size >= _LARGE_VOCABULARY
-    return rates.get("onednn", 0) > (0.75 if has_large_head else 1.1) * rates["fp32"]
+    rates = problem.rates.matmul_flops
+    return rates.get("onednn", 0) > 1.1 * rates["fp32"]
 
 
 def _shortcuts(fields: dict[str, Any], problem: Problem) -> dict[str, Any]:
