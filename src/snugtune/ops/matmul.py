@@ -18,6 +18,13 @@ _FOLDING_TOKENS = 1.5
 # Rows this long tend to be multiples of a cache's stride, and then evict each other, which costs oneDNN up to a
 # third of its speed. The adapter's few columns beside them break that, and get their product on the way.
 _ALIASING_WIDTH = 1024
+# MKL repacks its right side, which for so few rows takes longer than the product, so a large weight goes left.
+_FEW_ROWS, _LARGE_WEIGHT = 16, 2**17
+
+
+def _is_decoding_sized(x_TI: Tensor, weight_IO: Tensor) -> bool:
+    is_large = weight_IO.numel() >= _LARGE_WEIGHT and weight_IO.stride(0) == 1
+    return is_large and 1 < len(x_TI) <= _FEW_ROWS and x_TI.dtype == torch.float32
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,8 @@ class Matmul:
             return torch.bmm(left, right)
         if self.kernel == "onednn":
             return torch.ops.mkldnn._linear_pointwise(left, right.t(), None, "none", [], "")
+        if left.is_cpu and _is_decoding_sized(left, right):
+            return torch.mm(right.t(), left.t()).t().contiguous()
         return torch.mm(left, right)
 
     def by_weight(self, x_TI: Tensor, weight_IO: Tensor) -> Tensor:
