@@ -5,6 +5,7 @@ It imports nothing of snugtune's, and reads the very token ids that snugtune tra
 
 import itertools
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -12,6 +13,8 @@ from typing import Any
 
 # It changes the other libraries, and must come before them.
 if "--unsloth" in sys.argv:
+    # Or it would copy its source into the current folder.
+    os.environ["UNSLOTH_COMPILE_LOCATION"] = str(Path(sys.argv[1]).with_name("unsloth"))
     import unsloth
 
 import datasets
