@@ -19,8 +19,9 @@ def show_export(console: Console, result: Export) -> None:
         )
     if result.prompts:
         console.print(
-            f"Measured in llama.cpp on {result.prompts} prompts: {result.same_prompt_tokens:.0%} have the run's "
-            f"tokens, {result.same_answers:.0%} get its greedy answer, and {result.same_stops:.0%} stop as it does."
+            f"Measured in llama.cpp on {result.prompts} prompts: {result.same_prompt_tokens:.0%} are tokenized "
+            f"as in training, {result.same_answers:.0%} get the run's own greedy answer, "
+            f"and {result.same_stops:.0%} stop as the run does."
         )
     if result.held_out:
         _show_cost(console, result.held_out, kind)
@@ -46,7 +47,8 @@ def _show_cost(console: Console, cost: QuantizationCost, kind: str) -> None:
 def _introduction(result: Export) -> str:
     if result.serve is None:
         return (
-            "No server with an OpenAI-compatible API takes this export. Its README.md shows how to load it."
+            "The usual servers do not load an encoder-decoder, or an adapter of this kind. "
+            "The export's README.md shows how to load it in Python."
         )
     if result.ollama:
         return "Ollama now serves it, with an OpenAI-compatible API under /v1. To talk to it:"

@@ -71,7 +71,8 @@ class Worker:
                 self._emit(
                     "stage",
                     phase="rehearsing",
-                    stage="Rehearsing the largest batch" + ", and compiling" * order.plan.setup.compile,
+                    stage="Checking that the largest batch fits"
+                    + ", and compiling" * order.plan.setup.compile,
                 )
                 # Kernels are loaded and links set up at their first use, and no layer is counted.
                 with self._group.patient_for(5 * self._patience):

@@ -39,9 +39,9 @@ def repair_if_lossy(
             return {}
         rows = repair.choose_rows(encoder, survey, model)
         message = (
-            f"The tokenizer loses {survey.description()} ({in_rows(survey.rows, survey.first)}). It was "
-            f"repaired with {counted(len(rows), 'new token')} in rows that were unused, and is saved with "
-            "the result. Load the tokenizer from there."
+            f"The tokenizer loses {survey.description()} ({in_rows(survey.rows, survey.first)}). It is "
+            f"repaired with {counted(len(rows), 'new token')}, which take unused places in its vocabulary. "
+            "Training saves it with the result, so load the tokenizer from there."
         )
         finding = Finding(code="tokenizer-repaired", severity="note", message=message, line=survey.first.line)
         return {"rows": list(rows.items()), "finding": finding.model_dump()}
