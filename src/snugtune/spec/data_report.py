@@ -1,10 +1,8 @@
 """What would be trained on: the result of `snugtune data`."""
 
-from typing import Any
+from pydantic import Field
 
-from pydantic import Field, model_serializer
-
-from snugtune.spec.base import Spec
+from snugtune.spec.base import Sparse, Spec
 from snugtune.spec.findings import Finding
 from snugtune.spec.job import Objective
 
@@ -18,7 +16,7 @@ class Segment(Spec):
     is_rejected: bool = False
 
 
-class ShownExample(Spec):
+class ShownExample(Sparse):
     """One example, decoded from the ids that training gets, special tokens included."""
 
     context: str
@@ -26,10 +24,6 @@ class ShownExample(Spec):
     # The answer that DPO or KTO trains away from.
     rejected: str | None = None
     segments: tuple[Segment, ...] = Field(default=(), exclude=True)
-
-    @model_serializer(mode="wrap")
-    def _without_absent(self, serialize: Any) -> dict[str, Any]:
-        return {name: text for name, text in serialize(self).items() if text is not None}
 
 
 class LengthBin(Spec):

@@ -40,6 +40,10 @@ class Rates(Spec):
     # For work that is bound by arithmetic on a CPU, for each element or byte, by its kind in the cost rules.
     extra_seconds: dict[str, float] = {}
 
+    def best_matmul_flops(self, dtype: str) -> float:
+        """In fp32, that of the quicker of a CPU's two libraries."""
+        return max(self.matmul_flops[dtype], self.matmul_flops.get("onednn", 0) if dtype == "fp32" else 0)
+
 
 class Hardware(Spec):
     name: str

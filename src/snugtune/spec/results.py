@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-from pydantic import model_serializer
-
-from snugtune.spec.base import Shown, Spec
+from snugtune.spec.base import Shown, Sparse, Spec
 from snugtune.spec.findings import Finding
 from snugtune.spec.plan import Plan
 from snugtune.spec.readings import Reading
@@ -13,7 +11,7 @@ from snugtune.spec.readings import Reading
 Measure = Literal["loss", "chrf", "accuracy", "field_match", "preference_accuracy", "margin", "reward"]
 
 
-class Scores(Spec):
+class Scores(Sparse):
     """Of one model. A score that does not apply is None, and is left out of the JSON."""
 
     # On the answers to imitate: of pairs the chosen ones, and of labelled rows the true ones.
@@ -45,10 +43,6 @@ class Scores(Spec):
     # Answers that had not stopped at the limit on new tokens.
     hit_limit: int | None = None
     answer_tokens: float | None = None
-
-    @model_serializer(mode="wrap")
-    def _without_absent(self, serialize: Any) -> dict[str, Any]:
-        return {name: score for name, score in serialize(self).items() if score is not None}
 
 
 class Sample(Spec):

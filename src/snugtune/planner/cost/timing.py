@@ -95,8 +95,7 @@ def _kernel_seconds(work: OpCost, rates: Rates, is_gpu: bool) -> float:
     if work.kind == "cpu attention":
         arithmetic = work.amount / rates.attention_flops[work.dtype]
     elif work.kind == "c attention":
-        best = max(rates.matmul_flops["fp32"], rates.matmul_flops.get("onednn", 0))
-        arithmetic = work.amount / (best * _SHARE_OF_MATMUL[work.kind])
+        arithmetic = work.amount / (rates.best_matmul_flops("fp32") * _SHARE_OF_MATMUL[work.kind])
     elif work.kind == "svd":
         arithmetic = work.amount / (rates.matmul_flops["fp32"] * _SVD_SHARE_OF_FP32[is_gpu])
     elif work.kind in ("matmul", "onednn", *_SHARE_OF_MATMUL):

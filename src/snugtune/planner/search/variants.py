@@ -41,8 +41,7 @@ class Variant(NamedTuple):
 
 
 def matmul_rate(dtype: Dtype, problem: Problem) -> float:
-    rates = problem.rates.matmul_flops
-    return max(rates[dtype], rates.get("onednn", 0) if dtype == "fp32" else 0)
+    return problem.rates.best_matmul_flops(dtype)
 
 
 def usable_dtypes(problem: Problem) -> list[Dtype]:
